@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.22)
+project(polytrace VERSION 0.1.0 LANGUAGES CXX)
+
+option(POLYTRACE_PYTHON "Build the Python extension" OFF)
+option(POLYTRACE_TESTS "Build the tests and examples" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+
+find_package(Libtorch 2.11 REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/src"
+                    "${PROJECT_SOURCE_DIR}/include")
+
+add_subdirectory(guards)
+add_subdirectory(src)
+if(POLYTRACE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
