@@ -1,0 +1,23 @@
+find_package(hwy 1.0 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(
+  polytrace_kernels STATIC
+  arena.cpp
+  operators.cpp
+  cpu/convolution.cpp
+  cpu/direct.cpp
+  cpu/multiply.cpp
+  cpu/normalization.cpp
+  cpu/page_pool.cpp
+  cpu/pointwise.cpp
+  cpu/threads.cpp
+  cpu/winograd.cpp)
+target_link_libraries(polytrace_kernels PUBLIC Libtorch::Libtorch hwy::hwy
+                      PRIVATE OpenMP::OpenMP_CXX)
+
+# Register tiles are arrays of vectors, which scalable targets do not allow. The x86 targets that
+# are left out would only repeat a narrower one's code.
+set(unused_targets HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV HWY_SSSE3 HWY_AVX3_DL)
+list(JOIN unused_targets | unused_targets)
+target_compile_definitions(polytrace_kernels PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")

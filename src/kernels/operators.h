@@ -10,6 +10,9 @@
 
 namespace polytrace::kernels {
 
+// Makes the operators known to the dispatcher. Later calls do nothing.
+void register_operators();
+
 // The scale and shift that group normalization applies to each channel: [batch, 2, channels].
 at::Tensor group_norm_affine(const at::Tensor& input, int64_t groups,
                              const std::optional<at::Tensor>& weight,

@@ -1,0 +1,41 @@
+#include "kernels/cpu/convolution.h"
+
+#include <initializer_list>
+
+#include "kernels/cpu/algorithms.h"
+
+namespace polytrace::kernels::cpu {
+
+bool applies(Algorithm algorithm, const Convolution& conv) {
+  if (algorithm == Algorithm::kDirect) return true;
+  const auto fits = [&](const Axis& axis) {
+    const bool doubled = conv.upsampled && axis.image == 2 * axis.source && axis.padding == 1;
+    return axis.kernel == 3 && axis.stride == 1 &&
+           (algorithm != Algorithm::kWinogradUpsampled || doubled);
+  };
+  return fits(conv.y) && fits(conv.x);
+}
+
+Algorithm choose_algorithm(const Convolution& conv) {
+  Algorithm best = Algorithm::kDirect;
+  double fewest_cycles = direct_cycles(conv);
+  for (const Algorithm algorithm :
+       {Algorithm::kWinograd2x2, Algorithm::kWinograd4x4, Algorithm::kWinogradUpsampled}) {
+    if (!applies(algorithm, conv)) continue;
+    const double cycles = winograd_cycles(conv, algorithm);
+    if (cycles < fewest_cycles) {
+      best = algorithm;
+      fewest_cycles = cycles;
+    }
+  }
+  return best;
+}
+
+void convolve(const Convolution& conv, Algorithm algorithm) {
+  // Only the direct algorithm spreads NaN and infinity as eager does.
+  if (algorithm == Algorithm::kDirect || !convolve_by_winograd(conv, algorithm)) {
+    convolve_directly(conv);
+  }
+}
+
+}  // namespace polytrace::kernels::cpu
