@@ -4,9 +4,11 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "guards/expr.h"
+#include "guards/facts.h"
 
 namespace polytrace::guards {
 
@@ -26,17 +28,36 @@ class GuardSet {
   Number peek(const Expr& expr) const;
   // The one place where a condition becomes a bool. Guards the answer unless it is implied.
   bool decide(const Expr& condition);
+  // Whether the guards so far are known to imply `condition`. Adds no guard.
+  bool implies(const Expr& condition);
   // Guards that `expr` keeps the value it has in this run.
   Number pin(const Expr& expr);
   // Rewrites `expr` with the pinned and equated symbols replaced.
   Expr substitute(const Expr& expr) const;
-  // What was decided, in order, without the guards that the others imply.
+  // What was decided, in order, without the guards that the others imply. Lists `size == 0` for
+  // each size that is 0 in the example, and never `size >= 1`.
   std::vector<Guard> guards() const;
+
+ private:
+  struct Answer {
+    bool value;
+    bool implied;
+    size_t guard_count;  // A failed proof is worth another try only after a new guard.
+  };
+
+  Answer& answer(const Expr& condition);
+
+  std::vector<int64_t> example_sizes_;
+  std::function<std::string()> locate_;
+  std::vector<Guard> decided_;
+  Facts facts_;
+  std::unordered_map<Expr, Answer, ExprHash> answers_;
 };
 
-// The first guard that `sizes` break, or null. A guard that cannot be evaluated is broken, and so
-// is the implicit `size >= 1` of a symbol that no guard pins to 0 (see `admits`).
+// The first of the listed guards that `sizes` break, or null. One that cannot be evaluated is
+// broken.
 const Guard* first_broken(std::span<const Guard> guards, std::span<const int64_t> sizes);
+// Whether no guard is broken and each size is at least 1 or pinned to its value by a guard.
 bool admits(std::span<const Guard> guards, std::span<const int64_t> sizes);
 
 // `sample.size(2) % 4 == 0  (unet_2d_condition.py:1110)`

@@ -1,0 +1,124 @@
+#include "guards/facts.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "guards/cases.h"
+#include "guards/normal_form.h"
+#include "guards/polynomial.h"
+
+namespace polytrace::guards {
+
+Facts::Facts(std::span<const int64_t> example_sizes) {
+  for (int index = 0; index < std::ssize(example_sizes); ++index) {
+    if (example_sizes[index] == 0) {
+      replacements_[index] = 0;
+    } else {
+      ranges_[Expr::symbol(index)] = {1, kInfinity};
+    }
+  }
+}
+
+Expr Facts::substitute(const Expr& expr) const {
+  const auto is_replaced = [this](const Expr& node) {
+    return node.op() == Op::Symbol && replacements_.contains(node.symbol_index());
+  };
+  if (replacements_.empty() || find_node(expr, is_replaced) == nullptr) return expr;
+  try {
+    return transform(expr, [&](const Expr& node) {
+      return is_replaced(node) ? replacements_.at(node.symbol_index()) : node;
+    });
+  } catch (const std::logic_error&) {
+    return expr;  // Past the simplifier's limits. The value is the same without replacing.
+  }
+}
+
+void Facts::learn(const Expr& condition) {
+  try {
+    absorb(substitute(condition));
+  } catch (const std::logic_error&) {
+    return;  // Past the simplifier's limits. Knowing less only keeps more guards.
+  }
+}
+
+bool Facts::proves(const Expr& condition) const {
+  try {
+    const Expr goal = tighten(substitute(condition), ranges_);
+    if (goal.op() == Op::Constant) return is_constant(goal, true);
+    return holds_in_every_case(goal, conditions_, ranges_);
+  } catch (const std::logic_error&) {
+    return false;
+  }
+}
+
+void Facts::absorb(const Expr& condition) {
+  const Op op = condition.op();
+  if (op == Op::Constant) return;
+  if (op == Op::And) {
+    for (const Expr& part : condition.operands()) learn(part);
+    return;
+  }
+  const auto bound = as_bound(condition);
+  if (bound && op == Op::Eq && solve(bound->subject, static_cast<int64_t>(bound->range.low)))
+    return;
+  conditions_.push_back(condition);
+  if (bound && op != Op::Ne) return narrow(bound->subject, bound->range);
+  ranges_[condition] = {1, 1};
+  if (!bound) return;
+  // Excluding an end of a range shortens it.
+  const Interval range = range_of(bound->subject, ranges_);
+  const auto excluded = static_cast<int64_t>(bound->range.low);
+  if (range.low == bound->range.low) learn(lt(excluded, bound->subject));
+  if (range.high == bound->range.low) learn(lt(bound->subject, excluded));
+}
+
+void Facts::narrow(const Expr& subject, Interval range) {
+  const Interval narrowed = range.intersect(range_of(subject, ranges_));
+  ranges_[subject] = narrowed;
+  const Op op = subject.op();
+  if (narrowed.is_point() && solve(subject, static_cast<int64_t>(narrowed.low))) return;
+  if (constant_divisor(subject, Op::FloorDiv) != 0) {
+    // Only an equality gets here. As two bounds, it simplifies to bounds on the numerator.
+    learn(le(static_cast<int64_t>(range.low), subject));
+    learn(le(subject, static_cast<int64_t>(range.high)));
+  }
+  for (const Expr& side : subject.operands()) {
+    if (op == Op::Min && range.low > -kInfinity) learn(le(static_cast<int64_t>(range.low), side));
+    if (op == Op::Max && range.high < kInfinity) learn(le(side, static_cast<int64_t>(range.high)));
+  }
+}
+
+// Replaces the last symbol of `subject == value` if the equation gives it in terms of the others.
+bool Facts::solve(const Expr& subject, int64_t value) {
+  const int last = subject.last_symbol();
+  if (last < 0 || replacements_.contains(last)) return false;
+  const Expr symbol = Expr::symbol(last);
+  const Polynomial sum(subject);
+  for (const Term& term : sum.terms) {
+    if (term.atoms.size() != 1 || term.atoms[0] != symbol) continue;
+    if (term.coefficient != 1 && term.coefficient != -1) return false;
+    const Expr solution = symbol - (subject - value) * term.coefficient;
+    if (solution.last_symbol() == last) return false;
+    replace(last, solution);
+    return true;
+  }
+  return false;
+}
+
+void Facts::replace(int symbol, const Expr& value) {
+  replacements_[symbol] = value;
+  for (auto& [index, replacement] : replacements_) replacement = substitute(replacement);
+
+  // What was known of the symbol is now known of its value.
+  const Expr replaced = Expr::symbol(symbol);
+  const auto stale = std::ranges::stable_partition(conditions_, [&](const Expr& condition) {
+    return find_node(condition, [&](const Expr& node) { return node == replaced; }) == nullptr;
+  });
+  std::vector<Expr> again(stale.begin(), stale.end());
+  conditions_.erase(stale.begin(), stale.end());
+  if (!value.as_int()) again.push_back(le(1, value));
+  for (const Expr& condition : again) learn(condition);
+}
+
+}  // namespace polytrace::guards
