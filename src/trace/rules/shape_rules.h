@@ -40,4 +40,7 @@ std::optional<std::vector<Shape>> result_shapes(const c10::FunctionSchema& schem
 // `view` and `view_as` count: they may refuse a layout, but never reinterpret one.
 bool ignores_layout(const c10::FunctionSchema& schema);
 
+// Every operator that has a rule. This PyTorch may lack some of them.
+std::vector<c10::OperatorName> operators_with_rules();
+
 }  // namespace polytrace::trace
