@@ -13,23 +13,36 @@ Expr settle(Op op, const Expr& a, const Expr& b) {
   return range.is_point() ? Expr::constant(range.low != 0) : comparison;
 }
 
+// Multiplies `difference <= 0` through by a divisor, if that leaves a single term:
+// `h - h // 2 <= 48` is `h <= 96`.
+std::optional<Polynomial> without_division(const Polynomial& difference) {
+  for (const Term& term : difference.terms) {
+    const int64_t divisor = constant_divisor(term.atoms[0], Op::FloorDiv);
+    if (term.atoms.size() != 1 || divisor == 0) continue;
+    if (term.coefficient != 1 && term.coefficient != -1) continue;
+    Polynomial multiplied = difference;
+    multiplied.add(Polynomial(term), -1);
+    multiplied.scale(divisor);
+    multiplied.add(Polynomial(term.atoms[0].operands()[0]), term.coefficient);
+    if (term.coefficient == 1) multiplied.constant = checked_add(multiplied.constant, 1 - divisor);
+    if (multiplied.terms.size() == 1 || difference.terms.size() == 1) return multiplied;
+  }
+  return std::nullopt;
+}
+
 // `difference <= 0`
 Expr at_most_zero(Polynomial difference) {
   if (difference.terms.empty()) return Expr::constant(difference.constant <= 0);
-  const bool from_below = difference.terms[0].coefficient < 0;
   const int64_t content = difference.content();
-  int64_t limit = floor_quotient(checked_mul(difference.constant, -1), content);
-  if (from_below) limit = -limit;
-  difference.constant = 0;
-  difference.shrink(from_below ? -content : content);
+  const int64_t limit = floor_quotient(checked_mul(difference.constant, -1), content);
+  difference.shrink(content);
+  difference.constant = -limit;
+  if (auto multiplied = without_division(difference)) return at_most_zero(std::move(*multiplied));
 
-  const Expr subject = difference.to_expr();
-  if (const int64_t divisor = constant_divisor(subject, Op::FloorDiv)) {
-    const Expr& numerator = subject.operands()[0];
-    return from_below ? le(checked_mul(limit, divisor), numerator)
-                      : lt(numerator, checked_mul(checked_add(limit, 1), divisor));
-  }
-  return from_below ? settle(Op::Le, limit, subject) : settle(Op::Le, subject, limit);
+  difference.constant = 0;
+  if (difference.terms[0].coefficient > 0) return settle(Op::Le, difference.to_expr(), limit);
+  difference.scale(-1);
+  return settle(Op::Le, -limit, difference.to_expr());
 }
 
 // Turns `h - 4 * (h // 4)` into `h % 4`, which is how a person asks about divisibility.

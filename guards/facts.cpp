@@ -9,6 +9,11 @@
 #include "guards/polynomial.h"
 
 namespace polytrace::guards {
+namespace {
+
+constexpr int kMaxBranchings = 3;
+
+}  // namespace
 
 Facts::Facts(std::span<const int64_t> example_sizes) {
   for (int index = 0; index < std::ssize(example_sizes); ++index) {
@@ -44,12 +49,32 @@ void Facts::learn(const Expr& condition) {
 
 bool Facts::proves(const Expr& condition) const {
   try {
-    const Expr goal = tighten(substitute(condition), ranges_);
-    if (goal.op() == Op::Constant) return is_constant(goal, true);
-    return holds_in_every_case(goal, conditions_, ranges_);
+    return proves(substitute(condition), kMaxBranchings);
   } catch (const std::logic_error&) {
     return false;
   }
+}
+
+bool Facts::proves(const Expr& condition, int branchings) const {
+  const Expr goal = tighten(condition, ranges_);
+  if (goal.op() == Op::Constant) return is_constant(goal, true);
+  if (holds_in_every_case(goal, conditions_, ranges_)) return true;
+  const auto bound = as_bound(goal);
+  if (branchings == 0 || !bound || goal.op() != Op::Le) return false;
+
+  // `min(a, b) <= c` follows from either side, and `max(a, b) <= c` from both.
+  const Polynomial excess(goal.operands()[0] - goal.operands()[1]);
+  for (const Term& term : excess.terms) {
+    const Expr& atom = term.atoms[0];
+    if (term.atoms.size() != 1 || (atom.op() != Op::Min && atom.op() != Op::Max)) continue;
+    const auto holds_with = [&](const Expr& side) {
+      return proves(le(excess.to_expr() + (side - atom) * term.coefficient, 0), branchings - 1);
+    };
+    return (atom.op() == Op::Min) == (term.coefficient > 0)
+               ? std::ranges::any_of(atom.operands(), holds_with)
+               : std::ranges::all_of(atom.operands(), holds_with);
+  }
+  return false;
 }
 
 void Facts::absorb(const Expr& condition) {

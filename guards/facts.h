@@ -23,6 +23,7 @@ class Facts {
   Expr substitute(const Expr& expr) const;
 
  private:
+  bool proves(const Expr& condition, int branchings) const;
   void absorb(const Expr& condition);
   void narrow(const Expr& subject, Interval range);
   bool solve(const Expr& subject, int64_t value);
