@@ -18,8 +18,8 @@ namespace polytrace::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kMostPixels = 192;
-constexpr int64_t kMostDepth = 384;
-constexpr int64_t kLookaheadLines = kMostDepth * kPanelWidth / kLineFloats + 4 * kPanelWidth;
+constexpr int64_t kMostDepth = kPanelWidth > 16 ? 640 : 1280;  // a wide panel takes more cache
+constexpr int64_t kLookaheadLines = kMostDepth * kPanelWidth / kLineFloats + kPanelWidth;
 
 // Whether the patches are just the input's pixels.
 bool is_pointwise(const Convolution& conv) {
@@ -54,7 +54,7 @@ void add_sample_bias(const Convolution& conv, Range pixels, Range filters) {
     const int64_t sample = pixel / (conv.y.output * conv.x.output);
     const float* bias = conv.sample_bias + sample * conv.sample_bias_stride + filters.first;
     float* out = conv.output + pixel * conv.filters + filters.first;
-    for_each_vector(filters.count, [=](int64_t i, int64_t lanes) HWY_ATTR {
+    for_each_vector(filters.count, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
       store(load(out + i, lanes) + load(bias + i, lanes), out + i, lanes);
     });
   }
@@ -68,7 +68,8 @@ struct Blocking {
 };
 
 Blocking choose_blocking(const Convolution& conv) {
-  const int64_t most = std::max<int64_t>(kMostDepth / conv.taps(), 1);
+  // Packing scatters the taps, which is slow in a large panel.
+  const int64_t most = conv.taps() == 1 ? kMostDepth : divide_up(kMostDepth / 2, conv.taps());
   const int64_t multiple = most >= kLineFloats ? kLineFloats : 1;
   const int64_t channels = even_piece(conv.channels, most / multiple * multiple, multiple);
   const int64_t depth = channels * conv.taps();
@@ -124,8 +125,9 @@ double estimate_direct(const Convolution& conv) {
   const auto pixels = static_cast<double>(conv.output_pixels());
   const auto weight_vectors =
       static_cast<double>(conv.taps() * conv.channels * divide_up(conv.filters, kLanes));
-  const auto patch_vectors = static_cast<double>(conv.taps() * divide_up(conv.channels, kLanes));
-  return weight_vectors * (0.55 * pixels + 3) + pixels * patch_vectors * (read_cycles(conv) + 2);
+  const auto channel_vectors = static_cast<double>(divide_up(conv.channels, kLanes));
+  const double patch = static_cast<double>(conv.taps()) * (8 + channel_vectors * read_cycles(conv));
+  return weight_vectors * (0.55 * pixels + 3) + pixels * patch;
 }
 
 void run_direct(const Convolution& conv) {

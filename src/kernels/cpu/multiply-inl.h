@@ -26,8 +26,9 @@ struct Product {
   const float* panel;  // [depth, columns rounded up to whole vectors]
   float* out;
   int64_t out_stride;
-  const float* bias = nullptr;    // one row
-  const float* addend = nullptr;  // with the stride of `out`, and may be `out`
+  const float* bias = nullptr;        // one row
+  const float* addend = nullptr;      // with the stride of `out`, and may be `out`
+  const float* next_panel = nullptr;  // to prefetch
 };
 
 // How often `multiply` steps its lookahead.

@@ -55,55 +55,67 @@ HWY_INLINE void store_sums(const Product& product, int64_t first_row,
 }
 
 template <int kRows, int kVectors>
-HWY_INLINE void add_outer_product(const float* left, int64_t stride, const float* panel,
+HWY_INLINE void add_outer_product(const float* const (&left)[kRows], int64_t k, const float* panel,
                                   Vector (&sums)[kRows][kVectors]) {
   Vector right[kVectors];
 #pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) right[v] = load(panel + v * kLanes);
+  for (int v = 0; v < kVectors; ++v) right[v] = load(panel + (k * kVectors + v) * kLanes);
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
-    const Vector factor = splat(left[row * stride]);
+    const Vector factor = splat(left[row][k]);
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(factor, right[v], sums[row][v]);
   }
 }
 
+template <int kVectors, int kLocality>
+HWY_INLINE void prefetch_row(const float* row) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < kVectors * kLanes; i += kLineFloats)
+    __builtin_prefetch(row + i, 0, kLocality);
+}
+
 template <int kRows, int kVectors>
 void multiply_blocks(const Product& product, Range rows, Lookahead& lookahead) {
   const int64_t stride = product.left_stride;
+  const float* next_panel = product.next_panel != nullptr ? product.next_panel : product.panel;
   for (int64_t first_row = rows.first; first_row < rows.end(); first_row += kRows) {
     Vector sums[kRows][kVectors];
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
+
+    const float* left[kRows];
+    const float* left_row = product.left + first_row * stride;
+    const float* out_row =
+        (product.addend != nullptr ? product.addend : product.out) + first_row * product.out_stride;
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-      for (int64_t column = 0; column < kVectors * kLanes; column += kLineFloats) {
-        const int64_t at = (first_row + row) * product.out_stride + column;
-        __builtin_prefetch(product.out + at);
-        if (product.addend != nullptr) __builtin_prefetch(product.addend + at);
-      }
+      left[row] = left_row;
+      prefetch_row<kVectors, 3>(out_row);
+      left_row = opaque(left_row + stride);
+      out_row = opaque(out_row + product.out_stride);
     }
 
-    const float* left = product.left + first_row * stride;
-    const float* const left_end = left + product.depth;
     const float* panel = product.panel;
-    while (left != left_end) {
+    int64_t depth = product.depth;
+    for (; depth >= kLineFloats; depth -= kLineFloats) {
       lookahead.step();
+      prefetch_row<kVectors, 2>(next_panel);
+      next_panel += kVectors * kLanes;
 #pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) __builtin_prefetch(left + (kRows + row) * stride);
-      if (left_end - left >= kLineFloats) {
-#pragma GCC unroll 16
-        for (int64_t k = 0; k < kLineFloats; ++k) {
-          add_outer_product(left + k, stride, panel + k * kVectors * kLanes, sums);
-        }
-        left += kLineFloats;
-        panel += kLineFloats * kVectors * kLanes;
-      } else {
-        for (; left != left_end; ++left, panel += kVectors * kLanes) {
-          add_outer_product(left, stride, panel, sums);
-        }
+      for (int row = 0; row < kRows; ++row) __builtin_prefetch(left[row] + kRows * stride);
+      // Unrolled any further, the loop makes GCC spill sums.
+#pragma GCC unroll 1
+      for (int64_t k = 0; k < kLineFloats; k += 2) {
+        add_outer_product(left, k, panel, sums);
+        add_outer_product(left, k + 1, panel, sums);
       }
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) left[row] = opaque(left[row] + kLineFloats);
+      panel += kLineFloats * kVectors * kLanes;
     }
+    if (depth > 0) lookahead.step();
+    for (int64_t k = 0; k < depth; ++k) add_outer_product(left, k, panel, sums);
     store_sums(product, first_row, sums);
   }
 }

@@ -23,7 +23,7 @@ struct Moments {
 template <int kRows>
 HWY_INLINE void add_deviations(const float* rows, const float* origin, int64_t width, float* sums,
                                float* squares) {
-  for_each_vector(width, [=](int64_t i, int64_t lanes) HWY_ATTR {
+  for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
     const Vector center = load(origin + i, lanes);
     Vector sum = splat(0);
     Vector square = splat(0);
@@ -86,32 +86,52 @@ void write_affine(const GroupNorm& norm, int64_t group, const Moments& moments, 
   }
 }
 
-void normalize_row(const float* row, int64_t width, const NormParameters& parameters, float* out) {
-  const auto count = static_cast<float>(width);
-  Vector sum = splat(0);
-  for_each_vector(width, [&](int64_t i, int64_t lanes) HWY_ATTR { sum += load(row + i, lanes); });
-  const Vector rough_mean = splat(sum_of(sum) / count);
+// Several rows at once, since each is one long chain of dependent operations.
+template <int kRows>
+void normalize_rows(const float* rows, int64_t width, const NormParameters& parameters,
+                    float* out) {
+  const Floats tag;
+  const Vector share = splat(1 / static_cast<float>(width));
+  Vector mean[kRows];
+  Vector correction[kRows];  // the deviations' own mean, which rounding took from the first sum
+  Vector scale[kRows];
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) mean[row] = correction[row] = scale[row] = splat(0);
 
-  // The deviations' own mean is what rounding took from the first sum.
-  sum = splat(0);
-  Vector squares = splat(0);
-  for_each_vector(width, [&](int64_t i, int64_t lanes) HWY_ATTR {
-    Vector deviation = load(row + i, lanes) - rough_mean;
-    if (lanes < kLanes) deviation = hn::IfThenElseZero(hn::FirstN(Floats(), lanes), deviation);
-    sum += deviation;
-    squares = hn::MulAdd(deviation, deviation, squares);
+  for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) mean[row] += load(rows + row * width + i, lanes);
   });
-  const float correction = sum_of(sum) / count;
-  const float variance = std::max(sum_of(squares) / count - correction * correction, 0.0F);
-  const Vector scale = splat(1 / std::sqrt(variance + static_cast<float>(parameters.eps)));
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) mean[row] = hn::SumOfLanes(tag, mean[row]) * share;
 
-  const float* weight = parameters.weight;
-  const float* bias = parameters.bias;
-  for_each_vector(width, [&](int64_t i, int64_t lanes) HWY_ATTR {
-    Vector value = (load(row + i, lanes) - rough_mean - splat(correction)) * scale;
-    if (weight != nullptr) value *= load(weight + i, lanes);
-    if (bias != nullptr) value += load(bias + i, lanes);
-    store(value, out + i, lanes);
+  for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      Vector deviation = load(rows + row * width + i, lanes) - mean[row];
+      if (lanes < kLanes) deviation = hn::IfThenElseZero(hn::FirstN(tag, lanes), deviation);
+      correction[row] += deviation;
+      scale[row] = hn::MulAdd(deviation, deviation, scale[row]);
+    }
+  });
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) {
+    correction[row] = hn::SumOfLanes(tag, correction[row]) * share;
+    const Vector variance =
+        hn::SumOfLanes(tag, scale[row]) * share - correction[row] * correction[row];
+    scale[row] = splat(1) / hn::Sqrt(hn::Abs(variance) + splat(static_cast<float>(parameters.eps)));
+  }
+
+  const float* const weights = parameters.weight;
+  const float* const biases = parameters.bias;
+  for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+    const Vector weight = weights != nullptr ? load(weights + i, lanes) : splat(1);
+    const Vector bias = biases != nullptr ? load(biases + i, lanes) : splat(0);
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      const Vector deviation = load(rows + row * width + i, lanes) - mean[row] - correction[row];
+      store(hn::MulAdd(deviation * scale[row], weight, bias), out + row * width + i, lanes);
+    }
   });
 }
 
@@ -158,9 +178,15 @@ void run_group_norm(const GroupNorm& norm, float* affine) {
 
 void run_layer_norm(const float* input, int64_t rows, int64_t width,
                     const NormParameters& parameters, float* output) {
-  for_each_row(rows, 0.6 * static_cast<double>(width) + 40, [&](int64_t row) HWY_ATTR {
-    normalize_row(input + row * width, width, parameters, output + row * width);
+  constexpr int64_t kRowsAtOnce = 4;
+  const double cycles = kRowsAtOnce * (0.5 * static_cast<double>(width) + 20);
+  for_each_row(rows / kRowsAtOnce, cycles, [&](int64_t index) {
+    const int64_t first = index * kRowsAtOnce * width;
+    normalize_rows<kRowsAtOnce>(input + first, width, parameters, output + first);
   });
+  for (int64_t row = rows - rows % kRowsAtOnce; row < rows; ++row) {
+    normalize_rows<1>(input + row * width, width, parameters, output + row * width);
+  }
 }
 
 }  // namespace polytrace::kernels::cpu::HWY_NAMESPACE

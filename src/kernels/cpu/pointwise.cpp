@@ -26,12 +26,17 @@ HWY_INLINE Vector gelu(Vector x) {
 
 }  // namespace
 
-void run_affine(const Matrices& input, const float* affine, bool silu, float* output) {
+void run_affine(const Matrices& input, const float* affine, bool with_silu, float* output) {
   const int64_t width = input.columns;
   for_each_row(input.count * input.rows, static_cast<double>(width), [&](int64_t row) HWY_ATTR {
+    const float* from = input.data + row * width;
     const float* scale = affine + row / input.rows * 2 * width;
-    scale_and_shift(input.data + row * width, scale, scale + width, silu, width,
-                    output + row * width);
+    float* to = output + row * width;
+    for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+      const Vector x =
+          hn::MulAdd(load(from + i, lanes), load(scale + i, lanes), load(scale + width + i, lanes));
+      store(with_silu ? silu(x) : x, to + i, lanes);
+    });
   });
 }
 
@@ -40,7 +45,7 @@ void run_geglu(const float* input, int64_t rows, int64_t width, float* output) {
     const float* values = input + row * 2 * width;
     const float* gates = values + width;
     float* out = output + row * width;
-    for_each_vector(width, [=](int64_t i, int64_t lanes) HWY_ATTR {
+    for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
       store(load(values + i, lanes) * gelu(load(gates + i, lanes)), out + i, lanes);
     });
   });
@@ -61,7 +66,7 @@ void run_transpose(const Matrices& input, float* output) {
     for (; row + kLanes <= rows; row += kLanes) {
       float* next = to + row;
       for_each_column(from + row * columns, columns, kLanes, strip.count,
-                      [&](Vector column) HWY_ATTR {
+                      [&](Vector column) POLYTRACE_INLINE {
                         store(column, next);
                         next += rows;
                       });

@@ -112,24 +112,26 @@ struct WinogradUpsampled {
 };
 
 // Applies a transform along both axes, from `read(row, column)` to `write(row, column, vector)`.
-template <int kFrom, int kTo, void (*kTransform)(const Vector*, Vector*), class Read, class Write>
-HWY_INLINE HWY_FLATTEN void transform_tile(const Read& read, const Write& write) {
+// It reads row by row and writes column by column if `kRowsFirst`, and otherwise the reverse.
+template <int kFrom, int kTo, void (*kTransform)(const Vector*, Vector*), bool kRowsFirst,
+          class Read, class Write>
+HWY_INLINE void transform_tile(const Read& read, const Write& write) {
   Vector halfway[kFrom][kTo];
   Vector from[kFrom];
 #pragma GCC unroll 6
-  for (int64_t column = 0; column < kFrom; ++column) {
+  for (int64_t line = 0; line < kFrom; ++line) {
 #pragma GCC unroll 6
-    for (int64_t row = 0; row < kFrom; ++row) from[row] = read(row, column);
-    kTransform(from, halfway[column]);
+    for (int64_t i = 0; i < kFrom; ++i) from[i] = kRowsFirst ? read(line, i) : read(i, line);
+    kTransform(from, halfway[line]);
   }
 #pragma GCC unroll 6
-  for (int64_t row = 0; row < kTo; ++row) {
+  for (int64_t line = 0; line < kTo; ++line) {
     Vector to[kTo];
 #pragma GCC unroll 6
-    for (int64_t column = 0; column < kFrom; ++column) from[column] = halfway[column][row];
+    for (int64_t i = 0; i < kFrom; ++i) from[i] = halfway[i][line];
     kTransform(from, to);
 #pragma GCC unroll 6
-    for (int64_t column = 0; column < kTo; ++column) write(row, column, to[column]);
+    for (int64_t i = 0; i < kTo; ++i) kRowsFirst ? write(i, line, to[i]) : write(line, i, to[i]);
   }
 }
 

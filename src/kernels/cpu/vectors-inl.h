@@ -12,6 +12,10 @@
 
 #include "kernels/cpu/integers.h"
 
+// Follows the parameters of a lambda that is the body of a vector loop.
+#undef POLYTRACE_INLINE
+#define POLYTRACE_INLINE HWY_ATTR __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace polytrace::kernels::cpu::HWY_NAMESPACE {
 
@@ -26,32 +30,48 @@ HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
 HWY_INLINE void store(Vector values, float* to) { hn::StoreU(values, Floats(), to); }
 HWY_INLINE float sum_of(Vector values) { return hn::GetLane(hn::SumOfLanes(Floats(), values)); }
 
+// Hides how a pointer was derived. GCC would otherwise compute every offset of an unrolled loop
+// beforehand, and keep them on the stack.
+template <class T>
+HWY_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Reads at most `count` floats; the other lanes are zero.
 HWY_INLINE Vector load(const float* from, int64_t count) {
   if (HWY_LIKELY(count >= kLanes)) return load(from);
+#if HWY_MEM_OPS_MIGHT_FAULT
   float lanes[kLanes] = {};
-  std::copy_n(from, count, lanes);
+  for (int64_t i = 0; i < kLanes && i < count; ++i) lanes[i] = from[i];
   return load(lanes);
+#else
+  return hn::MaskedLoad(hn::FirstN(Floats(), count), Floats(), from);
+#endif
 }
 
 // Writes at most `count` floats.
 HWY_INLINE void store(Vector values, float* to, int64_t count) {
   if (HWY_LIKELY(count >= kLanes)) return store(values, to);
+#if HWY_MEM_OPS_MIGHT_FAULT
   float lanes[kLanes];
   store(values, lanes);
-  std::copy_n(lanes, count, to);
+  for (int64_t i = 0; i < kLanes && i < count; ++i) to[i] = lanes[i];
+#else
+  hn::BlendedStore(values, hn::FirstN(Floats(), count), Floats(), to);
+#endif
 }
 
 // Calls `visit(index, lanes)` along `count` floats. `lanes` is a constant except at the end, so
 // the main loop has no branch for partial vectors.
 template <class Visit>
-HWY_INLINE HWY_FLATTEN void for_each_vector(int64_t count, const Visit& visit) {
+HWY_INLINE void for_each_vector(int64_t count, const Visit& visit) {
   int64_t index = 0;
   for (; index + kLanes <= count; index += kLanes) visit(index, kLanes);
   if (index < count) visit(index, count - index);
 }
 
-// 2^x to a relative 2e-7. It saturates to exactly zero and infinity, and may lose a NaN.
+// 2^x to a relative 3e-7. It saturates to exactly zero and infinity, and may lose a NaN.
 HWY_INLINE Vector power_of_two(Vector x) {
   x = hn::Min(hn::Max(x, splat(-127)), splat(128));
   // Adding 1.5 * 2^23 rounds to an integer, and leaves the biased exponent in the lowest bits.
@@ -59,27 +79,18 @@ HWY_INLINE Vector power_of_two(Vector x) {
   const Vector rounded = x + rounder;
   const Vector fraction = x - (rounded - rounder);
   const auto exponent = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), rounded));
-  constexpr float kMinimax[] = {0.00132647272F, 0.00967151281F, 0.0555073374F,
-                                0.240222421F,   0.693146978F,   1};
-  Vector sum = splat(kMinimax[0]);
-#pragma GCC unroll 5
-  for (int i = 1; i < 6; ++i) sum = hn::MulAdd(sum, fraction, splat(kMinimax[i]));
+  // A minimax polynomial, in Estrin's order for a short chain of dependent operations.
+  const Vector square = fraction * fraction;
+  const Vector high = hn::MulAdd(splat(0.00132647272F), fraction, splat(0.00967151281F));
+  const Vector middle = hn::MulAdd(splat(0.0555073374F), fraction, splat(0.240222421F));
+  const Vector low = hn::MulAdd(splat(0.693146978F), fraction, splat(1));
+  const Vector sum = hn::MulAdd(hn::MulAdd(high, square, middle), square, low);
   return sum * hn::BitCast(Floats(), exponent);
 }
 
 inline constexpr float kLog2E = 1.44269504F;
 
 HWY_INLINE Vector silu(Vector x) { return x / (splat(1) + power_of_two(x * splat(-kLog2E))); }
-
-// `from * scale + shift`, then SiLU if asked.
-HWY_INLINE void scale_and_shift(const float* from, const float* scale, const float* shift,
-                                bool with_silu, int64_t count, float* to) {
-  for_each_vector(count, [=](int64_t i, int64_t lanes) HWY_ATTR {
-    const Vector x =
-        hn::MulAdd(load(from + i, lanes), load(scale + i, lanes), load(shift + i, lanes));
-    store(with_silu ? silu(x) : x, to + i, lanes);
-  });
-}
 
 #if HWY_TARGET != HWY_SCALAR
 // Four floats from each of the rows 0, 4, 8..., one row for each 128-bit block.
@@ -99,8 +110,8 @@ HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, const float* from, int64_
 // Calls `take(vector)` with each column, in order, of a matrix of at most `kLanes` rows. The lanes
 // of missing rows are zero.
 template <class Take>
-HWY_INLINE HWY_FLATTEN void for_each_column(const float* from, int64_t stride, int64_t rows,
-                                            int64_t columns, const Take& take) {
+HWY_INLINE void for_each_column(const float* from, int64_t stride, int64_t rows, int64_t columns,
+                                const Take& take) {
   int64_t column = 0;
 #if HWY_TARGET != HWY_SCALAR
   const Floats tag;

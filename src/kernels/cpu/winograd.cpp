@@ -4,6 +4,8 @@
 // transformed one block of channels at a time and multiplied at every point, and the sums are
 // transformed into pixels. Transformed weights never exist beyond one block.
 #include <atomic>
+#include <type_traits>
+#include <utility>
 
 #include "kernels/cpu/algorithms.h"
 #include "kernels/cpu/scratch.h"
@@ -21,12 +23,15 @@ HWY_BEFORE_NAMESPACE();
 namespace polytrace::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kMostTiles = 144;        // in a chunk
-constexpr int64_t kMostChannels = 128;     // in a block
-constexpr int64_t kChunkFloats = 6 << 20;  // of transformed input, over all workers
-constexpr int64_t kRunTiles = 8;           // side by side, whose pixels are read together
-constexpr int64_t kPackedChannels = 16;    // whose weights are transposed together
+constexpr int64_t kMostTiles = 144;         // in a chunk
+constexpr int64_t kMostChannels = 128;      // in a block
+constexpr int64_t kChunkFloats = 6 << 20;   // of transformed input, over all workers
+constexpr int64_t kWorkerFloats = 1 << 20;  // allowed to each, however many there are
+constexpr int64_t kRunTiles = 8;            // side by side, whose pixels are read together
+constexpr int64_t kPackedChannels = 16;     // whose weights are transposed together
+constexpr int64_t kPackedFloats = 9 * kPackedChannels * kPanelWidth;
 constexpr int64_t kLookaheadLines = 1 << 14;
+constexpr int64_t kCachedFloats = 1 << 16;  // of an output that is not worth prefetching
 
 template <class Scheme>
 class Winograd {
@@ -41,20 +46,17 @@ class Winograd {
       conv_.y.image = conv.y.source;
       conv_.x.image = conv.x.source;
     }
-    // With few tiles the weights dominate, and a small block keeps them close to the core.
-    block_ = even_piece(conv.channels, tiles_ <= 16 ? 32 : kMostChannels, kLineFloats);
+    // With few tiles the weights dominate, and a small block keeps a wide panel in the cache.
+    const int64_t most = std::min(std::max(2 * tiles_, 2048 / kPanelWidth), kMostChannels);
+    block_ = even_piece(conv.channels, most, kLineFloats);
     blocks_ = divide_up(conv.channels, block_);
     row_stride_ = round_up(block_, kLanes);
-    const int64_t fitting = kChunkFloats / (kPlanes * blocks_ * row_stride_);
-    chunk_ = even_piece(tiles_, std::clamp<int64_t>(fitting, kBlockRows, kMostTiles), kBlockRows);
-    input_plane_ = spread_stride(chunk_ * row_stride_);
-    weight_plane_ = spread_stride(block_ * kPanelWidth);
-    sum_plane_ = spread_stride(chunk_ * kPanelWidth);
+    weight_plane_ = spread_stride(block_ * std::min(round_up(conv.filters, kLanes), kPanelWidth));
   }
 
   [[nodiscard]] double cycles() const {
     const auto tiles = static_cast<double>(tiles_);
-    const auto chunks = static_cast<double>(divide_up(tiles_, chunk_));
+    const auto chunks = static_cast<double>(divide_up(tiles_, kMostTiles));
     const auto filter_vectors = static_cast<double>(divide_up(conv_.filters, kLanes));
     const auto channel_vectors = static_cast<double>(divide_up(conv_.channels, kLanes));
     const double weight_vectors = filter_vectors * static_cast<double>(conv_.channels);
@@ -62,54 +64,26 @@ class Winograd {
     return weight_vectors *
                (0.55 * kPlanes * std::max(tiles, 4.0) + chunks * (27 + 1.5 * kPlanes)) +
            tiles * channel_vectors * (3 * kPlanes + kInputs * kStep * read_cycles(conv_)) +
-           tiles * filter_vectors * 4 * kPlanes;
+           tiles * filter_vectors * 8 * kPlanes;
   }
 
   bool run() {
-    const int64_t workers = workers_for(cycles());
-    const int64_t chunks = divide_up(tiles_, chunk_);
+    workers_ = workers_for(cycles());
+    const bool apart = choose_chunks();
     const int64_t input_floats = blocks_ * kPlanes * input_plane_;
-    const int64_t panels = divide_up(conv_.filters, kPanelWidth);
-    const bool apart =
-        workers == 1 || (chunks >= 4 * workers && workers * input_floats <= kChunkFloats);
-    const Scratch<float> inputs((apart ? workers : 1) * input_floats);
-    const int64_t floats = std::max(
-        kWindowFloats, kPlanes * (weight_plane_ + sum_plane_) + 9 * kPackedChannels * kPanelWidth);
-    const Scratch<float> scratch(workers * floats);
-    const Scratch<const float*> lines(workers * kLookaheadLines);
+    const int64_t floats =
+        std::max(kInputs * kWindowRow, kPlanes * (weight_plane_ + sum_plane_) + kPackedFloats);
+    const Scratch<float> inputs((apart ? workers_ : 1) * input_floats);
+    const Scratch<float> scratch(workers_ * floats);
+    const Scratch<const float*> lines(workers_ * kLookaheadLines);
     const auto workspace = [&](int64_t worker) {
       return Workspace{inputs.data() + (apart ? worker : 0) * input_floats,
                        scratch.data() + worker * floats, lines.data() + worker * kLookaheadLines};
     };
-    const Range all{0, tiles_};
-
     if (apart) {
-      for_each_task(chunks, workers, [&](int64_t index, int64_t worker) {
-        const Range chunk = all.piece(index * chunk_, chunk_);
-        transform_inputs(chunk, chunk, workspace(worker));
-        for (int64_t panel = 0; panel < panels; ++panel) {
-          compute_panel(chunk, chunk, panel, workspace(worker));
-        }
-      });
-      return finite_;
-    }
-
-    // The workers share each chunk, and share a panel's tiles only to get equal loads.
-    int64_t parts = 1;
-    while (panels * parts % workers != 0 && panels * parts < 6 * workers &&
-           (parts + 1) * 2 * kBlockRows <= chunk_) {
-      ++parts;
-    }
-    for (int64_t first = 0; first < tiles_; first += chunk_) {
-      const Range chunk = all.piece(first, chunk_);
-      const int64_t runs = std::max(divide_up(chunk.count, kRunTiles), workers);
-      for_each_task(runs, workers, [&](int64_t index, int64_t worker) {
-        transform_inputs(chunk, chunk.part(index, runs), workspace(worker));
-      });
-      for_each_task(panels * parts, workers, [&](int64_t index, int64_t worker) {
-        const Range tiles = chunk.part(index % parts, parts, kBlockRows);
-        if (tiles.count > 0) compute_panel(chunk, tiles, index / parts, workspace(worker));
-      });
+      run_apart(workspace);
+    } else {
+      run_together(workspace);
     }
     return finite_;
   }
@@ -122,13 +96,64 @@ class Winograd {
   static constexpr int64_t kPlanes = kPoints * kPoints;
   static constexpr int64_t kWindowPixel = kMostChannels + kLineFloats;
   static constexpr int64_t kWindowRow = ((kRunTiles - 1) * kStep + kInputs) * kWindowPixel;
-  static constexpr int64_t kWindowFloats = kInputs * kWindowRow;
 
   struct Workspace {
     float* inputs;  // [block, plane, tile of the chunk, channel]
     float* scratch;
     const float** lines;
   };
+
+  // Returns whether each worker takes whole chunks, which needs more memory but no waiting. Chunks
+  // do not affect a tile's arithmetic, so the result is the same for any number of workers.
+  bool choose_chunks() {
+    const int64_t tile_floats = kPlanes * blocks_ * row_stride_;
+    const int64_t fitting_apart = std::max(kChunkFloats / workers_, kWorkerFloats) / tile_floats;
+    const bool apart =
+        workers_ == 1 || (fitting_apart >= kMostTiles / 3 && tiles_ >= workers_ * kMostTiles);
+    const int64_t fitting = apart ? fitting_apart : kChunkFloats / tile_floats;
+    chunks_ = divide_up(tiles_, std::clamp<int64_t>(fitting, kBlockRows, kMostTiles));
+    if (apart) chunks_ = round_up(chunks_, workers_);
+    const int64_t most = std::min(round_up(divide_up(tiles_, chunks_), kBlockRows), tiles_);
+    input_plane_ = spread_stride(most * row_stride_);
+    sum_plane_ = spread_stride(most * std::min(round_up(conv_.filters, kLanes), kPanelWidth));
+    return apart;
+  }
+
+  [[nodiscard]] Range chunk_tiles(int64_t index) const {
+    return Range{0, tiles_}.part(index, chunks_, kBlockRows);
+  }
+
+  void run_apart(const auto& workspace) {
+    for_each_task(chunks_, workers_, [&](int64_t index, int64_t worker) {
+      const Range chunk = chunk_tiles(index);
+      transform_inputs(chunk, chunk, workspace(worker));
+      for (int64_t panel = 0; panel * kPanelWidth < conv_.filters; ++panel) {
+        compute_panel(chunk, chunk, panel, workspace(worker));
+      }
+    });
+  }
+
+  void run_together(const auto& workspace) {
+    const int64_t panels = divide_up(conv_.filters, kPanelWidth);
+    for (int64_t chunk_index = 0; chunk_index < chunks_; ++chunk_index) {
+      const Range chunk = chunk_tiles(chunk_index);
+      const int64_t runs = std::max(divide_up(chunk.count, kRunTiles), workers_);
+      for_each_task(runs, workers_, [&](int64_t index, int64_t worker) {
+        transform_inputs(chunk, chunk.part(index, runs), workspace(worker));
+      });
+
+      // Each part transforms the weights anew, so a panel is split only to get equal loads.
+      int64_t parts = 1;
+      while (panels * parts % workers_ != 0 && panels * parts < 4 * workers_ &&
+             (parts + 1) * 2 * kBlockRows <= chunk.count) {
+        ++parts;
+      }
+      for_each_task(panels * parts, workers_, [&](int64_t index, int64_t worker) {
+        compute_panel(chunk, chunk.part(index % parts, parts, kBlockRows), index / parts,
+                      workspace(worker));
+      });
+    }
+  }
 
   // Counted in tiles.
   struct Place {
@@ -192,12 +217,13 @@ class Winograd {
                                            int64_t plane) {
     for (int64_t c = 0; c < channels; c += kLanes) {
       float* next = to + c;
-      transform_tile<kInputs, kPoints, Scheme::input>(
-          [&](int64_t row, int64_t column)
-              HWY_ATTR { return load(window + row * kWindowRow + column * kWindowPixel + c); },
-          [&](int64_t /*row*/, int64_t /*column*/, Vector value) HWY_ATTR {
+      transform_tile<kInputs, kPoints, Scheme::input, false>(
+          [&](int64_t row, int64_t column) POLYTRACE_INLINE {
+            return load(window + row * kWindowRow + column * kWindowPixel + c);
+          },
+          [&](int64_t /*row*/, int64_t /*column*/, Vector value) POLYTRACE_INLINE {
             store(value, next);
-            next += plane;
+            next = opaque(next + plane);
           });
     }
   }
@@ -213,12 +239,12 @@ class Winograd {
       const int64_t tap = some.count * width;
       for (int64_t i = 0; i < tap; i += kLanes, to += kLanes) {
         float* next = to;
-        transform_tile<3, kPoints, Scheme::weight>(
+        transform_tile<3, kPoints, Scheme::weight, false>(
             [&](int64_t row, int64_t column)
-                HWY_ATTR { return load(packed + (row * 3 + column) * tap + i); },
-            [&](int64_t /*row*/, int64_t /*column*/, Vector value) HWY_ATTR {
+                POLYTRACE_INLINE { return load(packed + (row * 3 + column) * tap + i); },
+            [&](int64_t /*row*/, int64_t /*column*/, Vector value) POLYTRACE_INLINE {
               store(value, next);
-              next += plane;
+              next = opaque(next + plane);
             });
       }
     }
@@ -253,7 +279,7 @@ class Winograd {
       Lookahead lookahead(space.lines, kLookaheadLines);
       if (block + 1 < blocks_) {
         expect_weights(conv_, filters, block_channels(block + 1), lookahead);
-      } else if (conv_.output_pixels() * conv_.filters > 1 << 16) {
+      } else if (conv_.output_pixels() * conv_.filters > kCachedFloats) {
         expect_outputs(tiles, filters, lookahead);
       }
       lookahead.spread_over(kPlanes * lookahead_steps(tiles.count, channels.count));
@@ -270,48 +296,67 @@ class Winograd {
                   .panel = weights + plane * weight_plane_,
                   .out = out,
                   .out_stride = width,
-                  .addend = block > 0 ? out : nullptr},
+                  .addend = block > 0 ? out : nullptr,
+                  .next_panel = weights + (plane + 1) * weight_plane_},
                  lookahead);
       }
     }
     transform_outputs(tiles, filters, sums);
   }
 
-  HWY_NOINLINE void transform_outputs(Range tiles, Range filters, const float* sums) {
+  // Writes one vector of filters for one tile, and returns the sum of the convolution's values.
+  template <bool kWhole>
+  HWY_INLINE Vector transform_output(const float* sums, Vector bias, const Footprint& inside,
+                                     Range filters) const {
     const int64_t plane = sum_plane_;
     const int64_t pixel_stride = conv_.filters;
     const int64_t row_stride = conv_.x.output * pixel_stride;
-    float* const output = conv_.output;
-    const float* const residual = conv_.residual;
+    const int64_t corner = inside.offset + filters.first;
+    const int64_t lanes = kWhole ? kLanes : filters.count;
+    float* const output = conv_.output + corner;
+    const float* const residual = conv_.residual != nullptr ? conv_.residual + corner : nullptr;
+    const auto write = [&](int64_t row, int64_t column, Vector value) POLYTRACE_INLINE {
+      const int64_t at = row * row_stride + column * pixel_stride;
+      value += bias;
+      if (residual != nullptr) value += load(residual + at, lanes);
+      store(value, output + at, lanes);
+    };
+
+    Vector pixels[kOutputs][kOutputs];
+    Vector total = splat(0);
+    transform_tile<kPoints, kOutputs, Scheme::output, true>(
+        [&](int64_t /*row*/, int64_t /*column*/)
+            POLYTRACE_INLINE { return load(std::exchange(sums, opaque(sums + plane))); },
+        [&](int64_t row, int64_t column, Vector value) POLYTRACE_INLINE {
+          total += value;
+          pixels[row][column] = value;
+          if constexpr (kWhole) write(row, column, value);
+        });
+    for (int64_t row = 0; !kWhole && row < inside.rows; ++row) {
+      for (int64_t column = 0; column < inside.columns; ++column)
+        write(row, column, pixels[row][column]);
+    }
+    return total;
+  }
+
+  HWY_NOINLINE void transform_outputs(Range tiles, Range filters, const float* sums) {
     Vector poison = splat(0);  // becomes NaN with the first value that is not finite
     Place place = locate(tiles.first);
     for (int64_t tile = 0; tile < tiles.count; ++tile, advance(place)) {
       const Footprint inside = footprint(place);
-      for (int64_t filter = filters.first; filter < filters.end();
-           filter += kLanes, sums += kLanes) {
-        const int64_t lanes = filters.end() - filter;
-        Vector bias = conv_.bias != nullptr ? load(conv_.bias + filter, lanes) : splat(0);
+      for (int64_t filter = filters.first; filter < filters.end(); filter += kLanes) {
+        const Range lanes = filters.piece(filter, kLanes);
+        Vector bias = conv_.bias != nullptr ? load(conv_.bias + filter, lanes.count) : splat(0);
         if (conv_.sample_bias != nullptr) {
-          bias += load(conv_.sample_bias + place.sample * conv_.sample_bias_stride + filter, lanes);
+          bias += load(conv_.sample_bias + place.sample * conv_.sample_bias_stride + filter,
+                       lanes.count);
         }
-        Vector pixels[kOutputs][kOutputs];
-        Vector total = splat(0);
-        transform_tile<kPoints, kOutputs, Scheme::output>(
-            [&](int64_t row, int64_t column)
-                HWY_ATTR { return load(sums + (row * kPoints + column) * plane); },
-            [&](int64_t row, int64_t column, Vector value) HWY_ATTR {
-              total += value;
-              pixels[row][column] = value + bias;
-            });
+        const bool whole =
+            inside.rows * inside.columns * lanes.count == kOutputs * kOutputs * kLanes;
+        const Vector total = whole ? transform_output<true>(sums, bias, inside, lanes)
+                                   : transform_output<false>(sums, bias, inside, lanes);
         poison = hn::MulAdd(total, splat(0), poison);
-        for (int64_t row = 0; row < inside.rows; ++row) {
-          for (int64_t column = 0; column < inside.columns; ++column) {
-            const int64_t at = inside.offset + row * row_stride + column * pixel_stride + filter;
-            Vector value = pixels[row][column];
-            if (residual != nullptr) value += load(residual + at, lanes);
-            store(value, output + at, lanes);
-          }
-        }
+        sums += kLanes;
       }
     }
     if (sum_of(poison) != 0) finite_ = false;
@@ -323,11 +368,12 @@ class Winograd {
   int64_t tiles_;
   int64_t block_;
   int64_t blocks_;
-  int64_t chunk_;
   int64_t row_stride_;
-  int64_t input_plane_;
   int64_t weight_plane_;
-  int64_t sum_plane_;
+  int64_t workers_ = 1;
+  int64_t chunks_ = 1;
+  int64_t input_plane_ = 0;
+  int64_t sum_plane_ = 0;
   std::atomic<bool> finite_ = true;
 };
 
