@@ -39,9 +39,28 @@ Expr Facts::substitute(const Expr& expr) const {
   }
 }
 
+Expr Facts::restate(const Expr& condition) const {
+  Expr stated = substitute(condition);
+  const auto bound = as_bound(stated);
+  const bool excludes = stated.op() == Op::Ne;
+  if (!bound || !(excludes || (stated.op() == Op::Eq && bound->subject.op() == Op::FloorDiv))) {
+    return stated;
+  }
+  const Interval range = range_of(bound->subject, ranges_);
+  const bool is_lowest = range.low == bound->range.low;
+  if (!is_lowest && range.high != bound->range.low) return stated;
+  const auto end = static_cast<int64_t>(bound->range.low);
+  try {
+    const Expr inside = is_lowest ? lt(end, bound->subject) : lt(bound->subject, end);
+    return excludes ? inside : negation(inside);
+  } catch (const std::logic_error&) {
+    return stated;
+  }
+}
+
 void Facts::learn(const Expr& condition) {
   try {
-    absorb(substitute(condition));
+    absorb(restate(condition));
   } catch (const std::logic_error&) {
     return;  // Past the simplifier's limits. Knowing less only keeps more guards.
   }
@@ -90,12 +109,6 @@ void Facts::absorb(const Expr& condition) {
   conditions_.push_back(condition);
   if (bound && op != Op::Ne) return narrow(bound->subject, bound->range);
   ranges_[condition] = {1, 1};
-  if (!bound) return;
-  // Excluding an end of a range shortens it.
-  const Interval range = range_of(bound->subject, ranges_);
-  const auto excluded = static_cast<int64_t>(bound->range.low);
-  if (range.low == bound->range.low) learn(lt(excluded, bound->subject));
-  if (range.high == bound->range.low) learn(lt(bound->subject, excluded));
 }
 
 void Facts::narrow(const Expr& subject, Interval range) {

@@ -21,6 +21,8 @@ class Facts {
   bool proves(const Expr& condition) const;
   // `expr` with the pinned and equated symbols replaced.
   Expr substitute(const Expr& expr) const;
+  // The same condition, given these facts, in its plainest form: `(h + 3) // 4 != 1` is `h > 4`.
+  Expr restate(const Expr& condition) const;
 
  private:
   bool proves(const Expr& condition, int branchings) const;

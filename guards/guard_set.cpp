@@ -60,7 +60,7 @@ bool GuardSet::decide(const Expr& condition) {
   }
   Answer& known = answer(condition);
   if (!known.implied) {
-    const Expr kept = substitute(known.value ? condition : negation(condition));
+    const Expr kept = facts_.restate(known.value ? condition : negation(condition));
     decided_.push_back({kept, locate_()});
     facts_.learn(kept);
     known.implied = true;

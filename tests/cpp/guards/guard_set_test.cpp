@@ -121,6 +121,15 @@ TEST(GuardSet, DropsGuardsThatLaterOnesImply) {
   EXPECT_THAT(listed(set), ElementsAre("h < 64", "h % 4 == 0", "b == 2", "w == 7"));
 }
 
+TEST(GuardSet, StatesTheEndOfARangeAsABound) {
+  GuardSet set = at({2, 16, 2});
+  EXPECT_FALSE(set.decide(eq(b, 1)));
+  EXPECT_FALSE(set.decide(eq(h, 1)));
+  EXPECT_FALSE(set.decide(eq(ceil_div(h, 4), 1)));
+  EXPECT_TRUE(set.decide(eq(ceil_div(w, 4), 1)));
+  EXPECT_THAT(listed(set), ElementsAre("b > 1", "h > 4", "w <= 4"));
+}
+
 TEST(GuardSet, LocatesOnlyNewGuards) {
   int line = 0;
   GuardSet set({2, 16, 7}, [&] { return "model.py:" + std::to_string(++line); });
