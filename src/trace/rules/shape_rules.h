@@ -37,7 +37,8 @@ std::optional<std::vector<Shape>> result_shapes(const c10::FunctionSchema& schem
                                                 guards::GuardSet& guards);
 
 // Whether the operation has a rule and gives the same values for any strides of its arguments.
-// `view` and `view_as` count: they may refuse a layout, but never reinterpret one.
+// Attention counts, since its dropout acts on weights of its own. So do `view` and `view_as`: they
+// may refuse a layout, but never reinterpret one.
 bool ignores_layout(const c10::FunctionSchema& schema);
 
 // Every operator that has a rule. This PyTorch may lack some of them.

@@ -11,10 +11,12 @@
 
 namespace polytrace::guards {
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): a throw here just fails the test program.
 inline const std::vector<std::string> kNames = {"b", "h", "w"};
 inline const Expr b = Expr::symbol(0);
 inline const Expr h = Expr::symbol(1);
 inline const Expr w = Expr::symbol(2);
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 inline void PrintTo(const Expr& expr, std::ostream* out) { *out << to_string(expr, kNames); }
 inline Expr real(double value) { return Expr::constant(value); }

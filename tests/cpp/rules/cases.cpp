@@ -8,6 +8,7 @@ namespace {
 using guards::Expr;
 using Cases = std::vector<Case>;
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): a throw here just fails the test program.
 const Expr B = Expr::symbol(0);
 const Expr C = Expr::symbol(1);
 const Expr D = Expr::symbol(2);
@@ -22,6 +23,7 @@ const Expr kOpenEnd = std::numeric_limits<int64_t>::max();
 const Option kEmptyList(std::vector<Expr>{});
 const TensorSpec kScalar(Holds::Floats, {});
 const TensorSpec kNone(Holds::Nothing, {});
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 Expr real(double value) { return Expr::constant(value); }
 TensorSpec indices(std::vector<Expr> shape) { return {Holds::Indices, std::move(shape)}; }

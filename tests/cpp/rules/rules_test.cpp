@@ -192,7 +192,7 @@ guards::GuardSet guards_at(const Sizes& example) {
 void check(const std::string& name, const Case& one) {
   SCOPED_TRACE(name + " in the case of " + one.operators);
   const c10::OperatorHandle op = find_operator(name);
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   const int wanted = one.expect == Expect::Guards ? 12 : 3;
   int examples = 0;
   int generalized = 0;
