@@ -17,6 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace polytrace::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int64_t kFewPixels = 4;
 constexpr int64_t kMostPixels = 192;
 constexpr int64_t kMostDepth = kPanelWidth > 16 ? 640 : 1280;  // a wide panel takes more cache
 constexpr int64_t kLookaheadLines = kMostDepth * kPanelWidth / kLineFloats + kPanelWidth;
@@ -60,6 +61,40 @@ void add_sample_bias(const Convolution& conv, Range pixels, Range filters) {
   }
 }
 
+// For a few long rows, packing would cost more than the arithmetic. This streams the weights.
+void run_dot_products(const Convolution& conv) {
+  constexpr int64_t kFloatsAhead = 512;
+  const int64_t pixels = conv.output_pixels();
+  const int64_t depth = conv.channels;
+  for_each_row(conv.filters, static_cast<double>(depth), [&](int64_t filter) HWY_ATTR {
+    const float* weights = conv.weight + filter * depth;
+    const float* rows[kFewPixels];
+    Vector sums[kFewPixels];
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < kFewPixels; ++row) {
+      rows[row] = conv.input + std::min(row, pixels - 1) * depth;
+      sums[row] = splat(0);
+    }
+    for_each_vector(depth, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+      __builtin_prefetch(weights + i + kFloatsAhead);
+      const Vector weight = load(weights + i, lanes);
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < kFewPixels; ++row) {
+        sums[row] = hn::MulAdd(weight, load(rows[row] + i, lanes), sums[row]);
+      }
+    });
+    const float bias = conv.bias != nullptr ? conv.bias[filter] : 0;
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < kFewPixels; ++row) {
+      if (row >= pixels) continue;
+      const int64_t at = row * conv.filters + filter;
+      conv.output[at] =
+          sum_of(sums[row]) + bias + (conv.residual != nullptr ? conv.residual[at] : 0);
+    }
+  });
+  if (conv.sample_bias != nullptr) add_sample_bias(conv, {0, pixels}, {0, conv.filters});
+}
+
 struct Blocking {
   int64_t channels;      // in one block
   bool gathers;          // or reads the input in place
@@ -95,6 +130,9 @@ void run_task(const Convolution& conv, const Blocking& blocking, Range pixels, R
       Lookahead lookahead(lines, kLookaheadLines);
       if (columns.end() < filters.end()) {
         expect_weights(conv, filters.piece(columns.end(), kPanelWidth), channels, lookahead);
+      } else if (channels.end() < conv.channels) {
+        expect_weights(conv, filters.piece(filters.first, kPanelWidth),
+                       all_channels.piece(channels.end(), blocking.channels), lookahead);
       }
       lookahead.spread_over(lookahead_steps(pixels.count, depth));
 
@@ -131,6 +169,9 @@ double estimate_direct(const Convolution& conv) {
 }
 
 void run_direct(const Convolution& conv) {
+  if (is_pointwise(conv) && conv.output_pixels() <= kFewPixels && conv.channels >= 16 * kLanes) {
+    return run_dot_products(conv);
+  }
   const Blocking blocking = choose_blocking(conv);
   const Range pixels{0, conv.output_pixels()};
   const int64_t workers = workers_for(estimate_direct(conv));

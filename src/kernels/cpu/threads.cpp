@@ -1,5 +1,9 @@
 #include "kernels/cpu/threads.h"
 
+// clang-tidy cannot parse GCC's <omp.h>, so it reads ATen's serial branch.
+#ifdef __clang_analyzer__
+#undef _OPENMP  // NOLINT(bugprone-reserved-identifier)
+#endif
 #include <ATen/Parallel.h>
 
 #include <algorithm>
