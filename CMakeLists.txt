@@ -16,14 +16,31 @@ endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 
+if(POLYTRACE_PYTHON)
+  # The extension belongs to the PyTorch of the interpreter that it is built for.
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE Libtorch_ROOT
+    OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
 find_package(Libtorch 2.11 REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/src"
                     "${PROJECT_SOURCE_DIR}/include")
 
+# Small files over libtorch's large headers compile, and are linted, several times faster as one.
+function(polytrace_unity target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 add_subdirectory(guards)
 add_subdirectory(src)
+if(POLYTRACE_PYTHON)
+  add_subdirectory(python)
+endif()
 if(POLYTRACE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

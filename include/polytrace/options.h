@@ -1,0 +1,41 @@
+// The settings, counters and errors of a wrapped model.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+namespace polytrace {
+
+struct Options {
+  // Watch the model once at each new size, in place of replaying it on the guards alone.
+  bool confirm = false;
+  // Throw FallbackError in place of running eagerly.
+  bool strict = false;
+  // Run eagerly after each replay too, and throw VerificationError on a difference.
+  bool verify = false;
+  // Use only the rewrites that keep results equal to eager's bit for bit.
+  bool exact = false;
+  // Read before each call: whatever the model depends on that polytrace cannot see.
+  std::function<std::string()> key;
+};
+
+// Each call counts as exactly one of the first four.
+struct Stats {
+  int64_t replays = 0;        // ran a graph, and none of the model's code
+  int64_t confirmations = 0;  // ran the model, and found that a known graph fits
+  int64_t recordings = 0;     // ran the model, and learned a new specialization
+  int64_t fallbacks = 0;      // ran the model, and kept nothing
+  int64_t graphs = 0;         // distinct graphs held
+};
+
+struct FallbackError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct VerificationError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace polytrace

@@ -1,0 +1,83 @@
+// polytrace::wrap: a callable or a module that gives eager's result at every size, faster.
+//
+//   auto fast = polytrace::wrap(unet);
+//   at::Tensor noise = fast(latent, timestep, text);
+//
+// Arguments and results are anything that a c10::IValue holds: tensors, numbers, strings,
+// generators, and optionals, vectors and tuples of them. The model must have no side effects of
+// its own, since it runs twice when it is recorded and not at all when it is replayed.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <source_location>
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "polytrace/engine.h"
+#include "polytrace/options.h"
+
+namespace polytrace {
+
+// Copies share one cache, and any number of threads may call at once.
+template <class Callable>
+class Wrapped {
+ public:
+  Wrapped(Callable callable, detail::Model model, Options options)
+      : callable_(std::make_shared<Callable>(std::move(callable))),
+        engine_(std::move(model), std::move(options)) {}
+
+  template <class... Arguments>
+  auto operator()(const Arguments&... arguments) const {
+    using Result = std::decay_t<std::invoke_result_t<Callable&, const Arguments&...>>;
+    using Tuple = std::tuple<detail::Stored<Arguments>...>;
+    const auto body = [&](const c10::IValue& tuple) {
+      return c10::IValue(std::apply(*callable_, tuple.to<Tuple>()));
+    };
+    return engine_.call(c10::IValue(Tuple(arguments...)), typeid(Tuple), body).template to<Result>();
+  }
+
+  Stats stats() const { return engine_.stats(); }
+  // Each specialization with its guards and hits, and the reason for each recording and fallback.
+  std::string explain() const { return engine_.explain(); }
+
+ private:
+  std::shared_ptr<Callable> callable_;
+  detail::Engine engine_;
+};
+
+// One method of a torch::nn module, such as `&AutoencoderImpl::decode`. The module's parameters,
+// buffers, children and training flags are guarded.
+template <class Module, class Method>
+  requires std::is_member_function_pointer_v<Method>
+auto wrap(Module module, Method method, Options options = {},
+          std::source_location where = std::source_location::current()) {
+  auto pointer = detail::pointer_to(std::move(module));
+  return Wrapped(std::bind_front(method, pointer), {pointer, {}, where}, std::move(options));
+}
+
+// A callable, the `forward` of a torch::nn module (a holder or a shared_ptr), or the `forward` of a
+// scripted torch::jit::Module.
+template <class Model>
+auto wrap(Model model, Options options = {},
+          std::source_location where = std::source_location::current()) {
+  if constexpr (requires { model._ivalue(); }) {
+    const auto forward = [model](const auto&... arguments) mutable {
+      return model.forward({c10::IValue(arguments)...});
+    };
+    return Wrapped(forward, {{}, model._ivalue(), where}, std::move(options));
+  } else if constexpr (requires { model->is_training(); }) {
+    auto pointer = detail::pointer_to(std::move(model));
+    const auto forward = [pointer](const auto&... arguments) { return pointer->forward(arguments...); };
+    return Wrapped(forward, {pointer, {}, where}, std::move(options));
+  } else {
+    return Wrapped(std::move(model), {{}, {}, where}, std::move(options));
+  }
+}
+
+}  // namespace polytrace

@@ -1,0 +1,90 @@
+#include "bytecode.h"
+
+#include <opcode.h>
+
+#include <algorithm>
+
+namespace polytrace::python {
+namespace {
+
+enum class Use : uint8_t { Global, Import, Attribute };
+
+struct Instruction {
+  PyObject* name;
+  Use use;
+  bool writes;
+  int offset;
+};
+
+std::vector<Instruction> instructions_with_names(PyCodeObject* code) {
+  const py::object bytes = checked(PyCode_GetCode(code));
+  const auto* units = reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(bytes.ptr()));
+  std::vector<Instruction> found;
+  int argument = 0;
+  for (int offset = 0; offset < PyBytes_GET_SIZE(bytes.ptr()); offset += 2) {
+    const int opcode = units[offset];
+    argument |= units[offset + 1];
+    if (opcode == EXTENDED_ARG) {
+      argument <<= 8;
+      continue;
+    }
+    const auto add = [&](int flag_bits, Use use, bool writes) {
+      found.push_back({PyTuple_GET_ITEM(code->co_names, argument >> flag_bits), use, writes, offset});
+    };
+    if (opcode == LOAD_GLOBAL) add(1, Use::Global, false);
+    if (opcode == LOAD_NAME) add(0, Use::Global, false);
+    if (opcode == STORE_GLOBAL || opcode == DELETE_GLOBAL) add(0, Use::Global, true);
+    if (opcode == IMPORT_NAME) add(PY_VERSION_HEX >= 0x030F0000 ? 2 : 0, Use::Import, false);
+    if (opcode == IMPORT_FROM) add(0, Use::Attribute, false);
+    if (opcode == STORE_ATTR || opcode == DELETE_ATTR) add(0, Use::Attribute, true);
+#if PY_VERSION_HEX < 0x030C0000
+    if (opcode == LOAD_ATTR || opcode == LOAD_METHOD) add(0, Use::Attribute, false);
+#else
+    if (opcode == LOAD_ATTR) add(1, Use::Attribute, false);
+#endif
+    argument = 0;
+  }
+  return found;
+}
+
+void add_once(std::vector<PyObject*>& names, PyObject* name) {
+  if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+}
+
+void add_identifiers(PyObject* constants, std::vector<PyObject*>& names) {
+  for (const py::handle constant : py::handle(constants)) {
+    if (PyTuple_CheckExact(constant.ptr())) add_identifiers(constant.ptr(), names);
+    // The compiler interns the constants that look like identifiers.
+    if (PyUnicode_CheckExact(constant.ptr()) && PyUnicode_CHECK_INTERNED(constant.ptr()) != 0) {
+      add_once(names, constant.ptr());
+    }
+  }
+}
+
+}  // namespace
+
+CodeNames::CodeNames(PyCodeObject* code) {
+  for (const Instruction& instruction : instructions_with_names(code)) {
+    if (instruction.use == Use::Global) add_once(globals, instruction.name);
+    if (instruction.use == Use::Import) add_once(imports, instruction.name);
+    if (instruction.use == Use::Attribute) add_once(attributes, instruction.name);
+  }
+  add_identifiers(code->co_consts, attributes);
+}
+
+std::string format_line(PyCodeObject* code, int line) {
+  const std::string_view path = text_of(code->co_filename);
+  return std::string(path.substr(path.rfind('/') + 1)) + ":" + std::to_string(line);
+}
+
+int line_using(PyCodeObject* code, PyObject* name, bool or_reads) {
+  for (const Instruction& instruction : instructions_with_names(code)) {
+    if ((or_reads || instruction.writes) && same_value(instruction.name, name)) {
+      return PyCode_Addr2Line(code, instruction.offset);
+    }
+  }
+  const bool in_closure = or_reads && checked(PyCode_GetFreevars(code)).contains(py::handle(name));
+  return in_closure ? code->co_firstlineno : 0;
+}
+
+}  // namespace polytrace::python

@@ -1,0 +1,27 @@
+// The names that a code object uses.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "objects.h"
+
+namespace polytrace::python {
+
+// All are borrowed from the code object.
+struct CodeNames {
+  explicit CodeNames(PyCodeObject* code);
+
+  std::vector<PyObject*> globals;
+  std::vector<PyObject*> imports;
+  // Attributes, and string constants that `getattr` could use as one.
+  std::vector<PyObject*> attributes;
+};
+
+// "file.py:12"
+std::string format_line(PyCodeObject* code, int line);
+
+// The line on which `code` assigns to `name`, or with `or_reads` merely uses it. 0 if none does.
+int line_using(PyCodeObject* code, PyObject* name, bool or_reads);
+
+}  // namespace polytrace::python

@@ -1,0 +1,238 @@
+#include "checks.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "torch_objects.h"
+
+namespace polytrace::python {
+namespace {
+
+// Until Python 3.12 a dict counts its changes, which spares comparing its contents. Later versions
+// write attributes without counting, so there the version is always 0, which means unknown.
+uint64_t version_of([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#pragma GCC diagnostic pop
+#else
+  return 0;
+#endif
+}
+
+bool is_untouched(PyObject* dict, uint64_t version) {
+  return version != 0 && version_of(dict) == version;
+}
+
+inline bool is_same(PyObject* a, PyObject* b) { return a == b || same_value(a, b); }
+
+}  // namespace
+
+std::string Label::text() const {
+  const std::string_view attribute = text_of(name);
+  std::string_view type = owner == nullptr ? "" : owner->tp_name;
+  type = type.substr(type.rfind('.') + 1);
+  if (attribute.empty()) return type.empty() ? "an object" : "a `" + std::string(type) + "`";
+  return "`" + std::string(type) + (type.empty() ? "" : ".") + std::string(attribute) + "`";
+}
+
+PyObject* Checks::keep(py::object object) {
+  if (!object) return nullptr;
+  return kept_.emplace_back(std::move(object)).ptr();
+}
+
+int Checks::traverse(visitproc visit, void* arg) const {
+  for (const py::object& object : kept_) Py_VISIT(object.ptr());
+  return 0;
+}
+
+void Checks::add_field(PyObject** address, Label label) {
+  fields_.push_back({address, keep(borrow(*address)), label});
+}
+
+PyObject* Checks::add_name(PyObject* dict, PyObject* name) {
+  PyObject* value = keep(borrow(PyDict_GetItem(dict, name)));
+  names_.push_back({keep(borrow(dict)), keep(borrow(name)), value, version_of(dict)});
+  return value;
+}
+
+void Checks::add_empty(PyObject* container, const Py_ssize_t& size, Label label) {
+  empties_.push_back({&size, empty_containers_.size()});
+  empty_containers_.emplace_back(container, label);
+}
+
+void Checks::add_empty_set(PyObject* set, Label label) {
+  add_empty(set, reinterpret_cast<PySetObject*>(set)->used, label);
+}
+
+void Checks::add_dict(PyObject* dict, Label label, PyTypeObject* owner) {
+  if (PyDict_GET_SIZE(dict) == 0) {
+    return add_empty(dict, reinterpret_cast<PyDictObject*>(dict)->ma_used,
+                     owner == nullptr ? label : Label{owner, nullptr});
+  }
+  const Span span{static_cast<uint32_t>(items_.size()), static_cast<uint32_t>(2 * PyDict_GET_SIZE(dict))};
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
+    items_.push_back(keep(borrow(key)));
+    items_.push_back(keep(borrow(value)));
+  }
+  dicts_.push_back({dict, version_of(dict), span, label, owner});
+}
+
+void Checks::add_list(PyObject* list, Label label) {
+  const Span span{static_cast<uint32_t>(items_.size()), static_cast<uint32_t>(PyList_GET_SIZE(list))};
+  for (uint32_t i = 0; i < span.size; ++i) items_.push_back(keep(borrow(PyList_GET_ITEM(list, i))));
+  lists_.push_back({list, span, label});
+}
+
+void Checks::add_tensor(PyObject* object, Label label) {
+  const at::Tensor& tensor = tensor_in(object);
+  tensors_.push_back({object, tensor.unsafeGetTensorImpl(), tensor.storage().getWeakStorageImpl(),
+                      tensor.storage_offset(), trace::Metadata::of(tensor), label});
+}
+
+PyObject* Checks::add_reading(PyObject* object, Reader read, Label label) {
+  PyObject* value = keep(read(object));
+  readings_.push_back({object, read, value, false, label});
+  return value;
+}
+
+void Checks::add_membership(PyObject* object, Reader read, py::object members, Label label) {
+  readings_.push_back({object, read, keep(std::move(members)), true, label});
+}
+
+inline std::optional<Label> Checks::change_in(const Field& field) const {
+  if (is_same(*field.address, field.value)) return std::nullopt;
+  return field.label;
+}
+
+inline std::optional<Label> Checks::change_in(Name& name) const {
+  if (is_untouched(name.dict, name.version)) return std::nullopt;
+  if (!is_same(PyDict_GetItem(name.dict, name.name), name.value)) return Label{nullptr, name.name};
+  name.version = version_of(name.dict);
+  return std::nullopt;
+}
+
+inline std::optional<Label> Checks::change_in(const Empty& empty) const {
+  if (*empty.size == 0) return std::nullopt;
+  return empty_containers_[empty.container].second;
+}
+
+inline std::optional<Label> Checks::change_in(Dict& dict) const {
+  if (is_untouched(dict.dict, dict.version)) return std::nullopt;
+  const auto at_key = [&](PyObject* key) {
+    return dict.owner != nullptr ? Label{dict.owner, key} : dict.label;
+  };
+  PyObject* const* item = &items_[dict.items.begin];
+  PyObject* const* const end = item + dict.items.size;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict.dict, &position, &key, &value) != 0; item += 2) {
+    if (item == end) return at_key(key);
+    if (!is_same(key, item[0]) || !is_same(value, item[1])) return at_key(item[0]);
+  }
+  if (item != end) return at_key(item[0]);
+  dict.version = version_of(dict.dict);
+  return std::nullopt;
+}
+
+inline std::optional<Label> Checks::change_in(const List& list) const {
+  if (PyList_GET_SIZE(list.list) != list.items.size) return list.label;
+  for (uint32_t i = 0; i < list.items.size; ++i) {
+    if (!is_same(PyList_GET_ITEM(list.list, i), items_[list.items.begin + i])) return list.label;
+  }
+  return std::nullopt;
+}
+
+inline std::optional<Label> Checks::change_in(const Tensor& known) const {
+  const at::Tensor& tensor = tensor_in(known.object);
+  const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  if (impl == known.impl &&
+      impl->unsafe_storage().unsafeGetStorageImpl() == known.storage._unsafe_get_target() &&
+      known.metadata.describes(tensor) && impl->storage_offset() == known.offset) {
+    return std::nullopt;
+  }
+  return known.label;
+}
+
+std::optional<Label> Checks::change_in(const Reading& reading) const {
+  // Reading may run Python and so let another thread add checks, which moves this one.
+  const Reading known = reading;
+  const py::object now = known.read(known.object);
+  if (!known.as_members) {
+    return same_value(now.ptr(), known.value) ? std::nullopt : std::optional(known.label);
+  }
+  std::unordered_set<PyObject*> present;
+  for (const py::handle member : now) present.insert(member.ptr());
+  for (const py::handle member : py::handle(known.value)) {
+    if (!present.contains(member.ptr())) return known.label;
+  }
+  return std::nullopt;
+}
+
+// Those that change most often come first.
+template <class Visit>
+void Checks::for_each_kind(Visit&& visit) {
+  visit(dicts_) && visit(lists_) && visit(names_) && visit(empties_) && visit(fields_) &&
+      visit(tensors_) && visit(readings_);
+}
+
+std::optional<Label> Checks::first_change() {
+  std::optional<Label> change;
+  for_each_kind([&](auto& checks) {
+    for (size_t i = 0; i < checks.size(); ++i) {  // it may grow meanwhile
+      if (const auto label = change_in(checks[i])) {
+        change = label;
+        return false;
+      }
+    }
+    return true;
+  });
+  return change;
+}
+
+void Checks::forgive() {
+  for_each_kind([&](auto& checks) {
+    std::decay_t<decltype(checks)> unchanged;
+    for (auto& check : std::decay_t<decltype(checks)>(checks)) {
+      if (!change_in(check)) unchanged.push_back(std::move(check));
+    }
+    checks = std::move(unchanged);
+    return true;
+  });
+}
+
+std::vector<py::object> Checks::items_in(Span span) const {
+  std::vector<py::object> items;
+  items.reserve(span.size);
+  for (uint32_t i = 0; i < span.size; ++i) items.push_back(borrow(items_[span.begin + i]));
+  return items;
+}
+
+// Works on copies: what it overwrites may have a finalizer, which lets other threads in.
+void Checks::restore() {
+  for (const Field& field : std::vector(fields_)) {
+    const bool is_class = field.value != nullptr && PyType_Check(field.value);
+    if (change_in(field) && !is_class) Py_XSETREF(*field.address, Py_XNewRef(field.value));
+  }
+  for (Name& name : std::vector(names_)) {
+    if (!change_in(name)) continue;
+    checked(name.value != nullptr ? PyDict_SetItem(name.dict, name.name, name.value)
+                                  : PyDict_DelItem(name.dict, name.name));
+  }
+  for (const Empty& empty : std::vector(empties_)) {
+    if (change_in(empty)) set_items(empty_containers_[empty.container].first, {});
+  }
+  for (Dict& dict : std::vector(dicts_)) {
+    if (!change_in(dict)) continue;
+    set_items(dict.dict, items_in(dict.items));
+    if (dict.owner != nullptr) PyType_Modified(dict.owner);
+  }
+  for (const List& list : std::vector(lists_)) {
+    if (change_in(list)) set_items(list.list, items_in(list.items));
+  }
+}
+
+}  // namespace polytrace::python

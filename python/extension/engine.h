@@ -1,0 +1,48 @@
+// One wrapped Python callable: its runtime function and its recent snapshots.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/function.h"
+#include "snapshot.h"
+
+namespace polytrace::python {
+
+// Every method needs the GIL, which also guards the snapshots.
+class Engine {
+ public:
+  Engine(py::object target, std::string name, std::string source,
+         std::vector<std::string> parameters, Options options);
+
+  py::object call(const py::tuple& args, const py::dict& kwargs);
+
+  // A snapshot that still holds, or null. Otherwise `change` says what changed in the latest.
+  std::shared_ptr<Snapshot> find_snapshot(std::string* change = nullptr);
+  std::shared_ptr<Snapshot> take_snapshot();
+  // From now on it stays among the recent ones.
+  void keep(const std::shared_ptr<Snapshot>& snapshot);
+  // The model changed it, so nothing can be bound to it. What the model left alone still tells
+  // when the user has edited the model.
+  void give_up(const std::shared_ptr<Snapshot>& snapshot);
+  bool edited_since_refusal();
+
+  // For the garbage collector.
+  int traverse(visitproc visit, void* arg) const;
+  void clear();
+
+  py::object target;
+  const std::vector<std::string> parameters;
+  runtime::Function function;
+
+ private:
+  void drop(const std::shared_ptr<Snapshot>& snapshot);
+
+  std::vector<std::shared_ptr<Snapshot>> recent_;  // the most recently used first
+  std::shared_ptr<Snapshot> unbound_;              // the latest one that nothing depends on
+  std::shared_ptr<Snapshot> given_up_;
+};
+
+}  // namespace polytrace::python

@@ -1,0 +1,60 @@
+// The bindings of polytrace._C.
+#include <pybind11/stl.h>
+
+#include "engine.h"
+#include "policy.h"
+
+namespace polytrace::python {
+namespace {
+
+// Null while the object is being constructed.
+Engine* engine_in(PyObject* self) {
+  const auto value = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
+  return value.holder_constructed() ? value.value_ptr<Engine>() : nullptr;
+}
+
+// A snapshot refers to the model that holds the engine, so the collector has to see through it.
+void support_collection(PyHeapTypeObject* heap_type) {
+  PyTypeObject& type = heap_type->ht_type;
+  type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+  type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    const Engine* engine = engine_in(self);
+    return engine == nullptr ? 0 : engine->traverse(visit, arg);
+  };
+  type.tp_clear = [](PyObject* self) {
+    if (Engine* engine = engine_in(self)) engine->clear();
+    return 0;
+  };
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  policy::load();
+  py::register_local_exception<FallbackError>(module, "FallbackError", PyExc_RuntimeError);
+  py::register_local_exception<VerificationError>(module, "VerificationError", PyExc_RuntimeError);
+  module.def("is_disabled", &runtime::is_disabled);
+
+  py::class_<Engine>(module, "Engine", py::custom_type_setup(support_collection))
+      .def(py::init([](py::object target, std::string name, std::string source,
+                       std::vector<std::string> parameters, bool confirm, bool strict, bool verify,
+                       bool exact) {
+             return std::make_unique<Engine>(std::move(target), std::move(name), std::move(source),
+                                             std::move(parameters),
+                                             Options{confirm, strict, verify, exact});
+           }),
+           py::arg("target"), py::arg("name"), py::arg("source"), py::arg("parameters"),
+           py::arg("confirm"), py::arg("strict"), py::arg("verify"), py::arg("exact"))
+      .def("call", &Engine::call)
+      .def("state_holds", [](Engine& engine) { return engine.find_snapshot() != nullptr; })
+      .def("counts",
+           [](const Engine& engine) {
+             const Stats stats = engine.function.stats();
+             return std::tuple(stats.replays, stats.confirmations, stats.recordings, stats.fallbacks);
+           })
+      .def("graphs", [](const Engine& engine) { return engine.function.graph_hashes(); })
+      .def("explain", [](const Engine& engine) { return engine.function.explain(); });
+}
+
+}  // namespace polytrace::python

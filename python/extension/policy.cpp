@@ -1,0 +1,102 @@
+#include "policy.h"
+
+#include <unordered_map>
+
+namespace polytrace::python::policy {
+namespace {
+
+// Held for good, like the module itself.
+py::handle lookup(const char* name) {
+  return py::object(py::module_::import("polytrace._policy").attr(name)).release();
+}
+
+template <class Enum, class... Arguments>
+Enum ask(py::handle question, Arguments... arguments) {
+  return static_cast<Enum>(question(py::handle(arguments)...).template cast<int>());
+}
+
+bool is_any_of(PyObject* object, py::handle classes) {
+  for (const py::handle type : classes) {
+    if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr()))) return true;
+  }
+  return false;
+}
+
+// Loaded up front: importing can let go of the GIL, which a static being initialized must not.
+struct Policy {
+  py::handle purity_of = lookup("purity_of");
+  py::handle name_of_builtin = lookup("name_of_builtin");
+  py::handle holder_of = lookup("holder_of");
+  py::handle kind_of_code = lookup("kind_of_code");
+  py::handle is_library = lookup("is_library");
+  py::handle is_fixed_class = lookup("is_fixed_class");
+  py::handle opaque = lookup("OPAQUE_CLASSES");
+  py::handle loggers = lookup("LOGGER_CLASSES");
+  py::handle by_identity = lookup("IDENTITY_CLASSES");
+  py::handle partial = lookup("PARTIAL_CLASS");
+  py::handle namespace_class = lookup("NAMESPACE_CLASS");
+  std::unordered_map<const PyMethodDef*, Purity> purities;
+  std::unordered_map<const PyTypeObject*, Holder> holders;
+};
+
+Policy* loaded = nullptr;
+
+}  // namespace
+
+void load() {
+  loaded = new Policy();
+  native_base(&PyBaseObject_Type);
+}
+
+Purity purity_of(PyObject* function) {
+  if (!PyCFunction_Check(function)) return Purity::Impure;
+  const auto* builtin = reinterpret_cast<PyCFunctionObject*>(function);
+  if (const auto known = loaded->purities.find(builtin->m_ml); known != loaded->purities.end()) {
+    return known->second;
+  }
+  const auto purity = ask<Purity>(loaded->purity_of, function);
+  // A function of a module may own its definition, whose address must not be reused. A method's
+  // belongs to its type, and the method holds its object.
+  if (builtin->m_module != nullptr) Py_INCREF(function);
+  return loaded->purities[builtin->m_ml] = purity;
+}
+
+std::string name_of_builtin(PyObject* function) {
+  return loaded->name_of_builtin(py::handle(function)).cast<std::string>();
+}
+
+Holder holder_of(PyTypeObject* native) {
+  if (const auto known = loaded->holders.find(native); known != loaded->holders.end()) {
+    return known->second;
+  }
+  const auto holder = ask<Holder>(loaded->holder_of, as_object(native));
+  Py_INCREF(native);
+  return loaded->holders[native] = holder;
+}
+
+Code kind_of_code(PyCodeObject* code, PyObject* globals) {
+  PyObject* module = PyDict_GetItemString(globals, "__name__");
+  if (module == nullptr || !PyUnicode_Check(module)) return Code::Model;
+  return ask<Code>(loaded->kind_of_code, module, code->co_name);
+}
+
+bool is_library(PyObject* module_name) {
+  return module_name != nullptr && PyUnicode_Check(module_name) &&
+         loaded->is_library(py::handle(module_name)).cast<bool>();
+}
+
+bool is_fixed_class(PyObject* type) {
+  const auto flags = reinterpret_cast<PyTypeObject*>(type)->tp_flags;
+  return (flags & Py_TPFLAGS_IMMUTABLETYPE) != 0 || loaded->is_fixed_class(py::handle(type)).cast<bool>();
+}
+
+bool is_opaque(PyObject* object) { return is_any_of(object, loaded->opaque); }
+bool is_logger(PyObject* object) { return is_any_of(object, loaded->loggers); }
+bool is_guarded_by_identity(PyObject* object) { return is_any_of(object, loaded->by_identity); }
+bool is_partial(PyObject* object) { return py::type::handle_of(object).is(loaded->partial); }
+
+bool is_plain_base(PyTypeObject* native) {
+  return native == &PyBaseObject_Type || as_object(native) == loaded->namespace_class.ptr();
+}
+
+}  // namespace polytrace::python::policy

@@ -1,0 +1,38 @@
+// Asks polytrace._policy what it knows of libraries, and remembers the answers.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "objects.h"
+
+namespace polytrace::python::policy {
+
+// The numbers are those of the enums of the same names in _policy.py.
+enum class Purity : uint8_t { Pure, Impure, ReadsValues, Setting };
+enum class Holder : uint8_t { Leaf, Frozen, Referents, Memo, ThreadLocal, Bytes, Scalar, Unguardable };
+enum class Code : uint8_t { Model, Trusted, Import, Output };
+
+// Called once, as the extension is imported.
+void load();
+
+// For a built-in function or method.
+Purity purity_of(PyObject* function);
+std::string name_of_builtin(PyObject* function);
+// For an instance of a type written in C that polytrace has no code of its own for.
+Holder holder_of(PyTypeObject* native);
+Code kind_of_code(PyCodeObject* code, PyObject* globals);
+
+// Whether a module of this name is part of Python, NumPy or PyTorch.
+bool is_library(PyObject* module_name);
+// A class whose attributes are not guarded.
+bool is_fixed_class(PyObject* type);
+// An object that is not looked into.
+bool is_opaque(PyObject* object);
+bool is_logger(PyObject* object);
+// An argument that is guarded as part of the model's state, not taken apart.
+bool is_guarded_by_identity(PyObject* object);
+bool is_partial(PyObject* object);
+bool is_plain_base(PyTypeObject* native);
+
+}  // namespace polytrace::python::policy

@@ -1,0 +1,168 @@
+#include "python_call.h"
+
+#include <utility>
+
+#include "arguments.h"
+#include "bytecode.h"
+#include "result.h"
+#include "torch_objects.h"
+#include "watch.h"
+
+namespace polytrace::python {
+namespace {
+
+using trace::Reason;
+using trace::Refused;
+
+py::object invoke(const py::object& target, const py::object& call) {
+  return checked(PyObject_Call(target.ptr(), PyTuple_GET_ITEM(call.ptr(), 0), PyTuple_GET_ITEM(call.ptr(), 1)));
+}
+
+// Where the model's own code was when it raised.
+std::string line_of(const py::error_already_set& error) {
+  std::string line;
+  for (py::object at = error.trace(); at && !at.is_none(); at = at.attr("tb_next")) {
+    const py::object frame = at.attr("tb_frame");
+    const py::object module = frame.attr("f_globals").attr("get")("__name__");
+    if (policy::is_library(module.ptr())) continue;
+    line = format_line(reinterpret_cast<PyCodeObject*>(frame.attr("f_code").ptr()),
+                       at.attr("tb_lineno").cast<int>());
+  }
+  return line;
+}
+
+class PythonCall final : public runtime::Call {
+ public:
+  PythonCall(Engine& engine, py::object call) : engine_(engine), call_(std::move(call)) {}
+
+  py::object result;
+
+  std::string locate() override {
+    const py::gil_scoped_acquire gil;
+    return model_line();
+  }
+
+  bool may_hold(const at::Tensor& tensor) override {
+    const py::gil_scoped_acquire gil;
+    return snapshot_->holds_memory_of(tensor);
+  }
+
+  bool may_hold(const at::Generator& generator) override {
+    const py::gil_scoped_acquire gil;
+    return snapshot_->holds(generator);
+  }
+
+  c10::SymNode symbol_behind(const at::Tensor& wrapped_number) override {
+    const py::gil_scoped_acquire gil;
+    const py::object held = py::getattr(to_python(wrapped_number), "_wrapped_number", py::none());
+    return held.is_none() ? c10::SymNode() : node_in(held.ptr());
+  }
+
+  const runtime::Signature& identify() override {
+    snapshot_ = engine_.find_snapshot(&change_);
+    return arguments_.emplace(call_, snapshot_.get()).signature();
+  }
+
+  const runtime::Signature& prepare_to_watch() override {
+    if (!Watch::is_possible()) throw Refused(Reason::ForeignMode, "a debugger is making the call");
+    if (snapshot_) {
+      snapshot_->catch_up_with_memos();
+    } else {
+      snapshot_ = engine_.take_snapshot();
+    }
+    while (arguments_.emplace(call_, snapshot_.get()).root_in(*snapshot_)) {
+    }
+    return arguments_->signature();
+  }
+
+  std::vector<std::string> input_names() override { return arguments_->input_names(engine_.parameters); }
+
+  bool edited_since_refusal() override { return !snapshot_ && engine_.edited_since_refusal(); }
+
+  std::string describe_state_change() override {
+    return change_.empty() ? Call::describe_state_change() : change_ + " changed";
+  }
+
+  void run() override { result = invoke(engine_.target, call_); }
+
+  void run_watched() override {
+    const Watch watch(*snapshot_, findings_);
+    run();
+  }
+
+  void check_purity(const std::optional<trace::Refusal>& found) override {
+    std::optional<trace::Refusal> refusal = found ? found : findings_.refusal;
+    if (const auto label = snapshot_->checks.first_change()) {
+      if (!refusal) refusal = {Reason::ChangesState, label->text(), snapshot_->line_changing(*label)};
+      engine_.give_up(snapshot_);
+    }
+    if (refusal) throw Refused(*refusal);
+    snapshot_->catch_up_with_memos();
+    if (snapshot_->refusal()) throw Refused(*snapshot_->refusal());
+    arguments_->check_apart_from(*snapshot_);
+  }
+
+  runtime::Outcome outcome(bool to_keep) override {
+    return take_apart(result.ptr(), *arguments_, *snapshot_, to_keep ? snapshot_.get() : nullptr);
+  }
+
+  std::optional<uint64_t> code_entered() override { return findings_.code_hash; }
+
+  runtime::Outcome run_without_data(std::span<const at::Tensor> stand_ins) override {
+    const py::object call = arguments_->rebuild(stand_ins);
+    const Arguments arguments(call, snapshot_.get());
+    std::optional<trace::Refusal> failure;
+    py::object repeated;
+    try {
+      repeated = invoke(engine_.target, call);
+    } catch (py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) {
+        snapshot_->checks.restore();
+        throw;
+      }
+      const std::string_view message = error.what();
+      failure = {Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))), line_of(error)};
+    }
+    // A size may have been stored, for one: as a plain number it was no change.
+    if (const auto label = snapshot_->checks.first_change()) {
+      failure = {Reason::ChangesState, label->text(), snapshot_->line_changing(*label)};
+      snapshot_->checks.restore();
+    }
+    if (failure) throw Refused(*failure);
+    return take_apart(repeated.ptr(), arguments, *snapshot_, nullptr);
+  }
+
+  void keep_state() override { engine_.keep(snapshot_); }
+
+  void deliver(const runtime::Recipe& recipe, std::vector<c10::IValue> outputs) override {
+    result = put_together(recipe, outputs, *arguments_);
+  }
+
+  void detached(c10::function_ref<void()> work) override {
+    const py::gil_scoped_release unlocked;
+    work();
+  }
+
+  void note_error(const std::exception& error) override {
+    const auto* python_error = dynamic_cast<const py::error_already_set*>(&error);
+    if (python_error != nullptr && !python_error->matches(PyExc_Exception)) throw *python_error;
+  }
+
+ private:
+  Engine& engine_;
+  py::object call_;
+  std::shared_ptr<Snapshot> snapshot_;
+  std::optional<Arguments> arguments_;
+  std::string change_;
+  Findings findings_;
+};
+
+}  // namespace
+
+py::object make_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
+  PythonCall call(engine, py::make_tuple(args, kwargs));
+  engine.function(call);
+  return std::move(call.result);
+}
+
+}  // namespace polytrace::python

@@ -1,0 +1,113 @@
+#include "result.h"
+
+#include "runtime/keys.h"
+#include "torch_objects.h"
+
+namespace polytrace::python {
+namespace {
+
+using Kind = Tree::Kind;
+
+struct Blueprint {
+  std::vector<Tree> writes;  // each names by its `index` the container that it refills
+  Tree result;
+};
+
+class ResultReader final : private TreeReader {
+ public:
+  ResultReader(const Snapshot& snapshot, Snapshot* keeper)
+      : TreeReader(&snapshot, trace::Reason::UnsupportedResult), keeper_(keeper) {}
+
+  runtime::Outcome read_all(PyObject* result, const Arguments& arguments) && {
+    for (const py::object& container : arguments.containers()) enroll(container.ptr());
+    auto blueprint = std::make_shared<Blueprint>();
+    for (const uint32_t number : arguments.changed_containers()) {
+      structure() += c10::str("argument", number, "=(");
+      Tree& write = blueprint->writes.emplace_back(Tree{Kind::Mutable, nullptr, number});
+      read_contents(contents_of(arguments.containers()[number].ptr()), write);
+    }
+    blueprint->result = read(result);
+    outcome_.recipe.detail = std::move(blueprint);
+    return std::move(outcome_);
+  }
+
+ private:
+  std::string& structure() { return outcome_.recipe.structure; }
+
+  std::optional<Tree> read_leaf(PyObject* object) override {
+    auto& outputs = outcome_.outputs;
+    const auto index = static_cast<uint32_t>(outputs.size());
+    if (auto number = number_in(object)) {
+      structure() += "number ";
+      outputs.push_back(*std::move(number));
+    } else if (is_tensor(object)) {
+      const py::object attributes = instance_dict(object);
+      if (!is_plain_tensor(object) || PyDict_GET_SIZE(attributes.ptr()) != 0) {
+        refuse("a " + class_name(object) + " with a class or attributes of its own");
+      }
+      structure() += "tensor ";
+      outputs.emplace_back(tensor_in(object));
+    } else {
+      return std::nullopt;
+    }
+    return Tree{Kind::Leaf, nullptr, index};
+  }
+
+  Tree read_constant(PyObject* object, bool by_identity) override {
+    py::object constant = borrow(object);
+    if (by_identity && !snapshot_->contains(object) && !PyType_Check(object) && !PyCFunction_Check(object)) {
+      refuse("a " + class_name(object) + " made during the call");
+    }
+    if (by_identity || PyCode_Check(object) || PyDict_Check(object)) {
+      structure() += class_name(object) + " ";
+      runtime::append_bytes(outcome_.recipe.identities, reinterpret_cast<uintptr_t>(object));
+    } else {
+      structure() += py::repr(constant).cast<std::string>() + " ";
+    }
+    if (PyUnicode_CheckExact(object)) {
+      PyObject* interned = constant.release().ptr();
+      PyUnicode_InternInPlace(&interned);
+      constant = py::reinterpret_steal<py::object>(interned);
+    }
+    if (keeper_ != nullptr) keeper_->hold(constant.ptr());
+    return {Kind::Constant, constant.ptr()};
+  }
+
+  void note(const Tree& tree, bool closing) override {
+    if (closing) {
+      // Once after the items and once after the attributes.
+      structure() += ')';
+    } else if (tree.kind == Kind::Repeat) {
+      structure() += c10::str("object", tree.index, " ");
+    } else {
+      structure() += c10::str(reinterpret_cast<PyTypeObject*>(tree.object)->tp_name, "((");
+      runtime::append_bytes(outcome_.recipe.identities, reinterpret_cast<uintptr_t>(tree.object));
+      if (keeper_ != nullptr) keeper_->hold(tree.object);
+    }
+  }
+
+  Snapshot* keeper_;
+  runtime::Outcome outcome_;
+};
+
+}  // namespace
+
+runtime::Outcome take_apart(PyObject* result, const Arguments& arguments, const Snapshot& snapshot,
+                            Snapshot* keeper) {
+  return ResultReader(snapshot, keeper).read_all(result, arguments);
+}
+
+py::object put_together(const runtime::Recipe& recipe, const std::vector<c10::IValue>& outputs,
+                        const Arguments& arguments) {
+  const auto& blueprint = *static_cast<const Blueprint*>(recipe.detail.get());
+  std::vector<py::object> leaves;
+  leaves.reserve(outputs.size());
+  for (const c10::IValue& output : outputs) leaves.push_back(to_python(output));
+  Containers containers = arguments.containers();
+  for (const Tree& write : blueprint.writes) {
+    refill(arguments.containers()[write.index].ptr(), write, leaves, containers);
+  }
+  return build(blueprint.result, leaves, containers);
+}
+
+}  // namespace polytrace::python

@@ -1,0 +1,292 @@
+// The half of a snapshot that walks objects.
+#include <atomic>
+
+#include "snapshot.h"
+#include "torch_objects.h"
+
+namespace polytrace::python {
+namespace {
+
+using policy::Holder;
+
+constexpr size_t kMostObjects = 2'000'000;
+constexpr size_t kMostRoots = 512;
+constexpr size_t kMostConstants = 4096;
+constexpr Py_ssize_t kMostArrayBytes = Py_ssize_t{64} << 20;
+
+std::atomic<runtime::StateId> last_id = runtime::kUnknownState;
+
+bool is_atom(PyObject* object) {
+  return object == Py_None || PyBool_Check(object) || PyUnicode_CheckExact(object) ||
+         PyLong_CheckExact(object) || PyFloat_CheckExact(object) || PyBytes_CheckExact(object);
+}
+
+bool is_special_name(PyObject* name) { return text_of(name).starts_with("__"); }
+
+bool is_code_of_a_class(PyObject* value) {
+  return PyFunction_Check(value) || PyObject_TypeCheck(value, &PyProperty_Type) ||
+         PyObject_TypeCheck(value, &PyStaticMethod_Type) || PyObject_TypeCheck(value, &PyClassMethod_Type);
+}
+
+py::object read_order(PyObject* dict) { return py::tuple(checked(PyODict_Type.tp_iter(dict))); }
+py::object read_members(PyObject* set) { return py::tuple(checked(PySet_Type.tp_iter(set))); }
+py::object read_target(PyObject* weak) { return checked(_PyWeakref_RefType.tp_call(weak, py::tuple().ptr(), nullptr)); }
+py::object read_thread_dict(PyObject* local) { return py::handle(local).attr("__dict__"); }
+py::object read_setting(PyObject* getter) { return py::handle(getter)(); }
+
+py::object read_context(PyObject* variable) {
+  PyObject* value = nullptr;
+  checked(PyContextVar_Get(variable, nullptr, &value));
+  return py::reinterpret_steal<py::object>(value);
+}
+
+py::object read_bytes(PyObject* array) {
+  const py::memoryview view(borrow(array));
+  return py::make_tuple(view.attr("format"), view.attr("shape"), view.attr("tobytes")());
+}
+
+// The results that a memoized function holds, with their keys.
+py::object read_memo(PyObject* memo) {
+  py::list held;
+  const py::object own = instance_dict(memo);
+  for (const py::handle item : referents_of(memo)) {
+    if (!PyDict_CheckExact(item.ptr())) {
+      held.append(item);
+    } else if (!item.is(own)) {
+      for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(item)) held.append(value);
+    }
+  }
+  return std::move(held);
+}
+
+}  // namespace
+
+Snapshot::Snapshot(PyObject* model) : id(++last_id) { add_root(model); }
+
+void Snapshot::add_root(PyObject* object) {
+  if (contains(object)) return;
+  ++roots_;
+  reach(object, {Py_TYPE(object), nullptr});
+  drain();
+}
+
+void Snapshot::add_setting(PyObject* getter) {
+  if (!held_.insert(getter).second) return;
+  checks.add_reading(checks.keep(borrow(getter)), read_setting,
+                     {nullptr, checks.keep(py::handle(getter).attr("__name__"))});
+}
+
+void Snapshot::hold(PyObject* constant) {
+  if (held_.insert(constant).second) checks.keep(borrow(constant));
+}
+
+bool Snapshot::holds_memory_of(const at::Tensor& tensor) const {
+  return storages_and_generators_.count(tensor.storage().unsafeGetStorageImpl()) != 0;
+}
+
+bool Snapshot::holds(const at::Generator& generator) const {
+  return storages_and_generators_.count(generator.unsafeGetGeneratorImpl()) != 0;
+}
+
+bool Snapshot::is_bloated() const { return roots_ > kMostRoots || held_.size() > kMostConstants; }
+
+void Snapshot::refuse(std::string detail, trace::Reason reason) {
+  if (!refusal_) refusal_ = {reason, std::move(detail), {}};
+}
+
+void Snapshot::reach(PyObject* object, Label label) {
+  if (object == nullptr || is_atom(object) || !seen_.insert(object).second) return;
+  pending_.push_back({checks.keep(borrow(object)), label});
+}
+
+void Snapshot::reach_items(PyObject* tuple, Label label) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); ++i) reach(PyTuple_GET_ITEM(tuple, i), label);
+}
+
+void Snapshot::drain() {
+  while (!pending_.empty()) {
+    const Pending next = pending_.front();
+    pending_.pop_front();
+    if (seen_.size() > kMostObjects) {
+      refuse(c10::str("more than ", kMostObjects, " objects"));
+      continue;
+    }
+    try {
+      visit(next.object, next.label);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) {
+        refuse("the search was interrupted");
+        throw;
+      }
+      refuse(next.label.text() + ", a " + class_name(next.object) + " that cannot be read");
+    }
+  }
+}
+
+void Snapshot::visit(PyObject* object, Label label) {
+  PyTypeObject* const type = Py_TYPE(object);
+  // Nearly all of a model's objects are these.
+  if (type == &PyDict_Type || type == &PyODict_Type) return visit_dict(object, label, nullptr);
+  if (type == &PyFunction_Type) return visit_function(object, label);
+  if (PyType_Check(object)) return visit_class(reinterpret_cast<PyTypeObject*>(object));
+  if (policy::is_opaque(object)) return;
+  if (policy::is_logger(object)) return visit_logger(object);
+  if (PyModule_Check(object)) return follow_module_everywhere(object);
+
+  if (PyDict_Check(object)) {
+    visit_dict(object, label, nullptr);
+  } else if (PyList_Check(object)) {
+    checks.add_list(object, label);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(object); ++i) reach(PyList_GET_ITEM(object, i), label);
+  } else if (PyTuple_Check(object)) {
+    reach_items(object, label);
+  } else if (PyFrozenSet_Check(object)) {
+    reach_items(read_members(object).ptr(), label);
+  } else if (PySet_Check(object)) {
+    if (PySet_GET_SIZE(object) == 0) {
+      checks.add_empty_set(object, label);
+    } else {
+      reach_items(checks.add_reading(object, read_members, label), label);
+    }
+  } else if (PyCell_Check(object)) {
+    checks.add_field(&reinterpret_cast<PyCellObject*>(object)->ob_ref, label);
+    reach(PyCell_GET(object), label);
+  } else if (is_tensor(object)) {
+    visit_tensor(object, label);
+  } else if (!policy::is_plain_base(native_base(type))) {
+    visit_native(object, label);
+  }
+  visit_attributes(object, label);
+}
+
+void Snapshot::visit_attributes(PyObject* object, Label label) {
+  PyTypeObject* const type = Py_TYPE(object);
+  if ((type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) == 0) {
+    checks.add_field(reinterpret_cast<PyObject**>(&object->ob_type), label);
+    reach(as_object(type), label);
+  }
+  if (const py::object dict = instance_dict(object)) {
+    checks.add_field(_PyObject_GetDictPtr(object), label);
+    if (seen_.insert(dict.ptr()).second) visit_dict(dict.ptr(), label, type);
+  }
+  for (const auto& [name, slot] : slots_of(object)) {
+    const Label inner{type, checks.keep(py::str(name))};
+    checks.add_field(slot, inner);
+    reach(*slot, inner);
+  }
+}
+
+void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner) {
+  checks.add_dict(dict, label, owner);
+  if (PyDict_GET_SIZE(dict) == 0) return;
+  // `move_to_end` reorders an OrderedDict, and so hooks, without touching the dict underneath.
+  if (PyODict_Check(dict) && PyDict_GET_SIZE(dict) > 1) checks.add_reading(dict, read_order, label);
+  if (dict == PyImport_GetModuleDict()) return;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
+    reach(key, label);
+    // A module keeps its tensors and children in tables, under their attribute names.
+    const bool is_table = owner == nullptr && PyUnicode_Check(key) && text_of(label.name).starts_with('_');
+    reach(value, owner != nullptr || is_table ? Label{is_table ? label.owner : owner, key} : label);
+  }
+}
+
+void Snapshot::visit_class(PyTypeObject* type) {
+  if (policy::is_fixed_class(as_object(type))) return;
+  checks.add_dict(checks.keep(borrow(type->tp_dict)), {type, nullptr}, type);
+  checks.add_field(&type->tp_mro, {type, nullptr});
+  reach_items(type->tp_mro, {});
+  reach(as_object(Py_TYPE(type)), {});
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(type->tp_dict, &position, &name, &value) != 0;) {
+    // Annotations and the like lead to much and affect nothing.
+    if (!is_special_name(name) || is_code_of_a_class(value)) reach(value, {type, name});
+  }
+}
+
+void Snapshot::visit_tensor(PyObject* object, Label label) {
+  if (!is_plain_tensor(object)) {
+    return refuse(label.text() + " is a " + class_name(object), trace::Reason::UnsupportedTensor);
+  }
+  const at::Tensor& tensor = tensor_in(object);
+  // Such a tensor is refused if the model uses it.
+  if (!tensor.has_storage() || tensor.layout() != at::kStrided || tensor.is_nested()) return;
+  checks.add_tensor(object, label);
+  storages_and_generators_.insert(tensor.storage().unsafeGetStorageImpl());
+}
+
+// What a logger prints is a side effect, so whether it prints is state.
+void Snapshot::visit_logger(PyObject* logger) {
+  for (py::object at = borrow(logger); !at.is_none(); at = at.attr("parent")) {
+    const py::object dict = instance_dict(at.ptr());
+    for (const char* name : {"level", "disabled"}) {
+      guard_name(dict.ptr(), checked(PyUnicode_InternFromString(name)).ptr());
+    }
+  }
+}
+
+void Snapshot::visit_native(PyObject* object, Label label) {
+  if (is_generator(object)) {
+    storages_and_generators_.insert(generator_in(object).unsafeGetGeneratorImpl());
+    return;
+  }
+  if (PyContextVar_CheckExact(object)) return reach(checks.add_reading(object, read_context, label), label);
+  if (PyWeakref_CheckRef(object)) return reach(checks.add_reading(object, read_target, label), label);
+  if (PyCFunction_Check(object)) {
+    PyObject* self = PyCFunction_GET_SELF(object);
+    if (self != nullptr && !PyModule_Check(self)) reach(self, label);
+    return;
+  }
+  if (policy::is_partial(object)) {
+    // C calls it directly, unseen by the profile hook.
+    const py::object callee = py::handle(object).attr("func");
+    if (PyCFunction_Check(callee.ptr()) && policy::purity_of(callee.ptr()) != policy::Purity::Pure) {
+      refuse(label.text() + " calls " + policy::name_of_builtin(callee.ptr()));
+    }
+  }
+  switch (policy::holder_of(native_base(Py_TYPE(object)))) {
+    case Holder::Leaf:
+    case Holder::Scalar:
+      return;
+    case Holder::Frozen:
+      return reach_items(referents_of(object).ptr(), label);
+    case Holder::Referents:
+      return reach_items(checks.add_reading(object, referents_of, label), label);
+    case Holder::ThreadLocal:
+      return reach(checks.add_reading(object, read_thread_dict, label), label);
+    case Holder::Memo:
+      memos_.push_back({object, label});
+      return visit_memo(memos_.size() - 1);
+    case Holder::Bytes:
+      if (py::memoryview(borrow(object)).attr("nbytes").cast<Py_ssize_t>() <= kMostArrayBytes) {
+        checks.add_reading(object, read_bytes, label);
+        return;
+      }
+      return refuse(c10::str(label.text(), ", an array of over ", kMostArrayBytes >> 20, " MiB"));
+    case Holder::Unguardable:
+      return refuse(label.text() + ", a " + class_name(object));
+  }
+}
+
+// Filling a memo is no side effect. What it hands out is state like any other, for as long as it
+// is still there.
+void Snapshot::visit_memo(size_t index) {
+  PyObject* const function = memos_[index].function;
+  const Label label = memos_[index].label;
+  py::list fresh;
+  for (const py::handle item : read_memo(function)) {
+    if (!memos_[index].known.insert(item.ptr()).second) continue;
+    reach(checks.keep(borrow(item.ptr())), label);
+    if (!PyFunction_Check(item.ptr()) && !PyType_Check(item.ptr())) fresh.append(item);
+  }
+  if (!fresh.empty()) checks.add_membership(function, read_memo, std::move(fresh), label);
+}
+
+void Snapshot::catch_up_with_memos() {
+  for (size_t index = 0; index < memos_.size(); ++index) visit_memo(index);
+  drain();
+}
+
+}  // namespace polytrace::python

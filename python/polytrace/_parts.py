@@ -1,0 +1,95 @@
+"""Finds the parts of a model or a pipeline, and puts wrappers into them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ._wrapper import ClassMethod, Options, Wrapper
+
+
+class Installation:
+    """The wrappers of one module.
+
+    It is stored as the module's `__getstate__`, which `copy` and `pickle` look up on the instance.
+    A copy is thus a plain model, and a saved one loads without polytrace.
+    """
+
+    __slots__ = ("model", "wrappers")
+
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+        self.model = model
+        self.wrappers: list[Wrapper] = []
+        attributes = vars(model)
+        is_autoencoder = all(callable(getattr(type(model), n, None)) for n in ("encode", "decode"))
+        for name in ("forward", "encode", "decode") if is_autoencoder else ("forward",):
+            # accelerate's hooks stay outside: they move weights, and reinstall this attribute.
+            slot = "_old_forward" if name == "forward" and "_hf_hook" in attributes else name
+            slot = slot if slot in attributes else name
+            target = attributes.get(slot) or ClassMethod(model, name)
+            attributes[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options)
+            self.wrappers.append(attributes[slot])
+        attributes["__getstate__"] = self
+
+    @staticmethod
+    def of(model: torch.nn.Module) -> "Installation | None":
+        found = vars(model).get("__getstate__")
+        return found if isinstance(found, Installation) else None
+
+    def __call__(self) -> Any:
+        state = type(self.model).__getstate__(self.model)  # type: ignore[no-untyped-call]
+        return self._without_wrappers(state) if isinstance(state, dict) else state
+
+    def remove(self) -> None:
+        attributes = vars(self.model)
+        plain = self._without_wrappers(attributes)
+        for name in attributes.keys() - plain.keys():
+            del attributes[name]
+        attributes.update(plain)
+        for wrapper in self.wrappers:
+            wrapper.engine = None  # for whoever still holds it
+
+    def _without_wrappers(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        plain = {}
+        for name, value in attributes.items():
+            if not any(value is wrapper for wrapper in self.wrappers):
+                if value is not self:
+                    plain[name] = value
+            elif not (isinstance(value.target, ClassMethod) and value.target.name == name):
+                plain[name] = value.__wrapped__
+        return plain
+
+
+def parts_of(model: object) -> list[torch.nn.Module]:
+    """The module itself, or the modules that a pipeline runs."""
+    if isinstance(model, torch.nn.Module):
+        return [model]
+    components = getattr(model, "components", None)
+    if not isinstance(components, Mapping):
+        raise TypeError(
+            f"expected a torch.nn.Module, a pipeline or a function, not {type(model).__name__}"
+        )
+    # A safety checker decides on its values, so it could never be replayed.
+    return [
+        part
+        for name, part in components.items()
+        if isinstance(part, torch.nn.Module) and name != "safety_checker"
+    ]
+
+
+def is_function(model: object) -> bool:
+    is_container = isinstance(model, torch.nn.Module | type) or hasattr(model, "components")
+    return callable(model) and not is_container
+
+
+def installations_in(model: object) -> Iterator[Installation]:
+    modules = dict.fromkeys(module for part in parts_of(model) for module in part.modules())
+    return filter(None, map(Installation.of, modules))
+
+
+def wrappers_in(model: object) -> list[Wrapper]:
+    if isinstance(model, Wrapper):
+        return [model]
+    if is_function(model):
+        return []
+    return [wrapper for found in installations_in(model) for wrapper in found.wrappers]

@@ -1,0 +1,31 @@
+// A graph and the guards under which a model takes that path.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "guards/guard_set.h"
+
+namespace polytrace::graph {
+
+struct Specialization {
+  std::string model;  // "UNet2DConditionModel.forward"
+  std::vector<std::string> input_names;
+  std::vector<int64_t> example_sizes;  // those of the recorded call, one for each symbol
+  std::vector<guards::Guard> guards;
+  std::shared_ptr<const Graph> graph;
+  uint64_t graph_hash = 0;
+};
+
+// Names the model, the graph and the guards' conditions, whatever the example was.
+uint64_t id_of(const Specialization& specialization);
+
+// "sample.size(0)", "sample.size(1)", ...
+std::vector<std::string> symbol_names(const Specialization& specialization);
+
+// "sample=2x4x64x64, timestep=scalar", for `sizes` in the order of the symbols.
+std::string describe_sizes(const Specialization& specialization, std::span<const int64_t> sizes);
+
+}  // namespace polytrace::graph

@@ -1,0 +1,17 @@
+add_library(
+  polytrace_passes OBJECT
+  accept_any_layout.cpp
+  analysis.cpp
+  drop_copies.cpp
+  drop_no_ops.cpp
+  fold_norm.cpp
+  fold_padding.cpp
+  fold_upsample.cpp
+  fuse_additions.cpp
+  fuse_geglu.cpp
+  fuse_norm_silu.cpp
+  make_functional.cpp
+  passes.cpp
+  use_own_kernels.cpp)
+polytrace_unity(polytrace_passes)
+target_link_libraries(polytrace_passes PUBLIC Libtorch::Libtorch)

@@ -1,0 +1,46 @@
+// Computes `a * gelu(b)`, for the two halves of one tensor, in one sweep.
+#include "passes/analysis.h"
+#include "passes/passes.h"
+
+namespace polytrace::passes {
+namespace {
+
+bool halves_last_dimension(const Tape& tape, const Node* split, ValueId first, ValueId second) {
+  if (!is(split, "aten::chunk") ||
+      split->results[0].values != decltype(Argument::values){first, second}) {
+    return false;
+  }
+  const trace::Value& whole = tape.values[split->arguments[0].value()];
+  return tape.values[first].sizes == tape.values[second].sizes &&
+         whole.sizes.back() == 2 * tape.values[first].sizes.back();
+}
+
+}  // namespace
+
+int fuse_geglu(Tape& tape) {
+  Analysis analysis(tape);
+  int count = 0;
+  for (Node& node : tape.nodes) {
+    if (!is(node, "aten::mul.Tensor") || !suits_own_kernels(tape, node)) continue;
+    for (const size_t side : {1, 0}) {
+      const Node* gelu = analysis.absorbable(node.arguments[side], node);
+      if (!is(gelu, "aten::gelu") || gelu->arguments[1].constant.toStringRef() != "none") continue;
+      const Argument& linear_half = node.arguments[1 - side];
+      const Node* split = analysis.absorbable(gelu->arguments[0], node);
+      if (split == nullptr || split != analysis.absorbable(linear_half, node) ||
+          !halves_last_dimension(tape, split, linear_half.value(), gelu->arguments[0].value())) {
+        continue;
+      }
+      node.op = find_operator("polytrace::geglu");
+      node.arguments = {split->arguments[0]};
+      analysis.drop(*gelu);
+      analysis.drop(*split);
+      ++count;
+      break;
+    }
+  }
+  analysis.sweep();
+  return count;
+}
+
+}  // namespace polytrace::passes

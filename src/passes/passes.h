@@ -1,0 +1,27 @@
+// Rewrites of a tape whose sizes are known. Each returns the number of places it changed.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "trace/tape.h"
+
+namespace polytrace::passes {
+
+// Runs them all in order, or with `exact` only those that keep every bit of the result.
+// Returns what fired, as "name x count".
+std::vector<std::string> optimize(trace::Tape& tape, bool exact);
+
+int drop_no_ops(trace::Tape& tape);
+int make_functional(trace::Tape& tape);
+int drop_copies(trace::Tape& tape);
+int use_own_kernels(trace::Tape& tape);
+int fuse_norm_silu(trace::Tape& tape);
+int fold_padding(trace::Tape& tape);
+int fold_upsample(trace::Tape& tape);
+int fold_norm(trace::Tape& tape);
+int fuse_additions(trace::Tape& tape);
+int fuse_geglu(trace::Tape& tape);
+int accept_any_layout(trace::Tape& tape);
+
+}  // namespace polytrace::passes

@@ -1,0 +1,38 @@
+#include "replay/journal.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace polytrace::replay {
+
+void Journal::before_writing(const at::Tensor& tensor) {
+  if (std::ranges::any_of(writes_, [&](const Write& write) { return write.tensor.is_same(tensor); })) {
+    return;
+  }
+  writes_.push_back({tensor, tensor.detach().clone()});
+}
+
+void Journal::before_drawing(const at::Generator& generator) {
+  if (std::ranges::find(draws_, generator, &Draw::generator) != draws_.end()) return;
+  at::Generator shared = generator;
+  const std::scoped_lock lock(shared.mutex());
+  draws_.push_back({shared, shared.get_state()});
+}
+
+void Journal::undo() {
+  for (auto write = writes_.rbegin(); write != writes_.rend(); ++write) {
+    // The one mode in which every tensor may be written, parameter or inference tensor.
+    const c10::InferenceMode inference;
+    write->tensor.copy_(write->before);
+  }
+  for (Draw& draw : draws_) {
+    const std::scoped_lock lock(draw.generator.mutex());
+    draw.generator.set_state(draw.state);
+  }
+  writes_.clear();
+  draws_.clear();
+}
+
+}  // namespace polytrace::replay

@@ -1,0 +1,163 @@
+#include "replay/plan.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <utility>
+
+#include "kernels/arena.h"
+#include "passes/analysis.h"
+#include "passes/passes.h"
+
+namespace polytrace::replay {
+namespace {
+
+using trace::for_each_value;
+using trace::Node;
+using trace::ValueId;
+using Origin = trace::Value::Origin;
+
+void expect_error(const Node& node, c10::function_ref<void()> call) {
+  try {
+    call();
+  } catch (const c10::Error&) {
+    return;
+  }
+  throw Diverged(trace::name_of(node.op) + " no longer raises");
+}
+
+}  // namespace
+
+Plan::Plan(trace::Tape tape)
+    : tape_(std::move(tape)),
+      released_after_(tape_.nodes.size()),
+      restores_layout_(tape_.values.size()) {
+  std::vector<bool> needed_later(tape_.values.size());
+  for_each_value(tape_.outputs, [&](ValueId id) { needed_later[id] = true; });
+  for (size_t index = tape_.nodes.size(); index-- > 0;) {
+    const auto release = [&](ValueId id) {
+      if (!needed_later[id] && tape_.values[id].origin == Origin::Result) {
+        released_after_[index].push_back(id);
+      }
+      needed_later[id] = true;
+    };
+    for_each_value(tape_.nodes[index].results, release);
+    for_each_value(tape_.nodes[index].arguments, release);
+  }
+  for (const Node& node : tape_.nodes) own_kernel_.push_back(passes::is_own_kernel(node));
+}
+
+Plan Plan::plain(trace::Tape tape) { return Plan(std::move(tape)); }
+
+Plan Plan::optimized(trace::Tape tape, bool exact) {
+  std::vector<std::string> rewrites = passes::optimize(tape, exact);
+  Plan plan(std::move(tape));
+  plan.checks_sizes_ = true;
+  if (!exact && !rewrites.empty()) {
+    const passes::Analysis analysis(plan.tape_);
+    for (ValueId id = 0; id < std::ssize(plan.tape_.values); ++id) {
+      const trace::Value& value = plan.tape_.values[id];
+      plan.restores_layout_[id] = value.origin == Origin::Result && value.storage == id &&
+                                  analysis.keeps_layout(id) && passes::is_dense(value);
+    }
+  }
+  plan.rewrites_ = std::move(rewrites);
+  return plan;
+}
+
+std::vector<c10::IValue> Plan::run(const trace::Inputs& inputs, Journal& journal,
+                                   trace::Interceptor* interceptor) const {
+  std::vector<at::Tensor> registers(tape_.values.size());
+  std::ranges::copy(inputs.tensors, registers.begin());
+  const auto tensor_of = [&](ValueId id) -> const at::Tensor& {
+    return tape_.values[id].origin == Origin::State ? tape_.values[id].state : registers[id];
+  };
+
+  torch::jit::Stack stack;
+  std::optional<trace::ModeScope> scope;
+  uint16_t modes = 0;
+  for (size_t index = 0; index < tape_.nodes.size(); ++index) {
+    const Node& node = tape_.nodes[index];
+    if (std::exchange(modes, node.modes) != node.modes) {
+      scope.reset();
+      if (modes != 0) scope.emplace(tape_.modes[modes]);
+    }
+    stack.clear();
+    for (const trace::Argument& argument : node.arguments) {
+      stack.push_back(trace::materialize(argument, inputs.generators, tensor_of));
+    }
+    if (node.has_effect()) note_effects(node, stack, registers, journal);
+
+    const auto call = [&] {
+      if (interceptor != nullptr) {
+        interceptor->on_operation(node.op, stack);
+      } else if (own_kernel_[index] && node.op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+        node.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+      } else {
+        node.op.callBoxed(stack);
+      }
+    };
+    if (node.error) {
+      expect_error(node, call);
+    } else {
+      call();
+    }
+
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      const trace::Argument& result = node.results[i];
+      if (result.kind == trace::Argument::Kind::Value) {
+        store(result.value(), std::move(stack[i]).toTensor(), registers);
+      } else if (result.kind != trace::Argument::Kind::Constant) {
+        auto tensors = trace::tensors_in(std::exchange(stack[i], {}));
+        if (tensors.size() != result.values.size()) {
+          throw Diverged(trace::name_of(node.op) + " gives another number of tensors");
+        }
+        for (size_t k = 0; k < tensors.size(); ++k) {
+          store(result.values[k], std::move(tensors[k]), registers);
+        }
+      }
+    }
+    for (const ValueId id : released_after_[index]) registers[id].reset();
+  }
+
+  std::vector<c10::IValue> outputs;
+  outputs.reserve(tape_.outputs.size());
+  for (const trace::Argument& output : tape_.outputs) {
+    outputs.push_back(trace::materialize(output, inputs.generators, tensor_of));
+  }
+  return outputs;
+}
+
+void Plan::note_effects(const Node& node, const torch::jit::Stack& arguments,
+                        const std::vector<at::Tensor>& registers, Journal& journal) const {
+  for (const ValueId id : node.written) {
+    const trace::Value& value = tape_.values[id];
+    if (tape_.values[value.storage].origin == Origin::Result) continue;
+    journal.before_writing(value.origin == Origin::State ? value.state : registers[id]);
+  }
+  if (!node.random) return;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isGenerator()) return journal.before_drawing(argument.toGenerator());
+  }
+  for_each_value(node.results, [&](ValueId id) {
+    journal.before_drawing(at::globalContext().defaultGenerator(tape_.values[id].device));
+  });
+}
+
+void Plan::store(ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registers) const {
+  if (id == trace::kNoValue) return;
+  const trace::Value& value = tape_.values[id];
+  if (checks_sizes_ && !tensor.sizes().equals(value.sizes)) {
+    throw Diverged(c10::str("a result has sizes ", tensor.sizes(), " instead of ",
+                            c10::IntArrayRef(value.sizes)));
+  }
+  // Eager made this tensor afresh. Here it may be laid out differently, or be a view of another.
+  if (restores_layout_[id] && !registers[id].defined() &&
+      (!tensor.strides().equals(value.strides) || tensor.use_count() > 1 ||
+       tensor.storage().use_count() > 1 || kernels::lives_in_arena(tensor))) {
+    tensor = at::empty_strided(value.sizes, value.strides, tensor.options()).copy_(tensor);
+  }
+  registers[id] = std::move(tensor);
+}
+
+}  // namespace polytrace::replay

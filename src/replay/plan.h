@@ -1,0 +1,48 @@
+// A tape made ready to run again, on any thread and without the model's code.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "replay/journal.h"
+#include "trace/interception.h"
+#include "trace/tape.h"
+
+namespace polytrace::replay {
+
+// An operation did not do what it did on the tape.
+struct Diverged : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Plan {
+ public:
+  // Rewritten for speed. Its results are held to the tape's sizes, and its outputs to its strides.
+  static Plan optimized(trace::Tape tape, bool exact);
+  // The tape's operations as they stand, whatever sizes they give.
+  static Plan plain(trace::Tape tape);
+
+  // Returns the outputs. An `interceptor` is handed each operation to run.
+  std::vector<c10::IValue> run(const trace::Inputs& inputs, Journal& journal,
+                               trace::Interceptor* interceptor = nullptr) const;
+
+  const trace::Tape& tape() const { return tape_; }
+  const std::vector<std::string>& rewrites() const { return rewrites_; }
+
+ private:
+  explicit Plan(trace::Tape tape);
+
+  void note_effects(const trace::Node& node, const torch::jit::Stack& arguments,
+                    const std::vector<at::Tensor>& registers, Journal& journal) const;
+  void store(trace::ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registers) const;
+
+  trace::Tape tape_;
+  std::vector<std::string> rewrites_;
+  std::vector<c10::SmallVector<trace::ValueId, 4>> released_after_;  // one list for each node
+  std::vector<bool> own_kernel_;                                     // one for each node
+  std::vector<bool> restores_layout_;                                // one for each value
+  bool checks_sizes_ = false;
+};
+
+}  // namespace polytrace::replay

@@ -1,0 +1,104 @@
+// What one wrapped function has learned, bounded and safe from many threads.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "graph/specialization.h"
+#include "replay/plan.h"
+#include "runtime/call.h"
+#include "runtime/limits.h"
+#include "runtime/lru.h"
+#include "trace/generalization.h"
+
+namespace polytrace::runtime {
+
+// A specialization and its history in this process.
+class Entry {
+ public:
+  Entry(graph::Specialization specialization, std::string origin);
+
+  // Whether a pass without data has repeated this graph, entering exactly this code.
+  bool is_vetted_for(uint64_t code) const;
+  void vet(uint64_t code);
+  std::vector<std::string> rewrites() const;
+  void set_rewrites(std::vector<std::string> rewrites);
+
+  const graph::Specialization specialization;
+  const uint64_t id;
+  const std::string origin;  // why it had to be recorded
+  std::atomic<int64_t> replays = 0;
+  std::atomic<int64_t> confirmations = 0;
+  std::atomic<bool> contradicted = false;
+
+ private:
+  mutable std::mutex mutex_;
+  std::unordered_set<uint64_t> vetted_;
+  std::vector<std::string> rewrites_;
+};
+
+// Guards that stand alone: derived in this process, for one state and one set of other arguments.
+struct Derivation {
+  StateId state;
+  std::string context;
+  std::shared_ptr<Entry> entry;
+  trace::Tape tape;
+  trace::Generalization general;
+  Recipe recipe;
+  std::atomic<bool> contradicted = false;
+};
+
+// One state and one concrete call, tied to the tape that a real run of it left.
+class Binding {
+ public:
+  Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe);
+
+  // Whether the model's tensors still have the taped sizes, strides and types.
+  bool fits_weights() const;
+  // Prepared on first use, since many calls never come again.
+  const replay::Plan& plan(bool exact);
+
+  const StateId state;
+  const std::shared_ptr<Entry> entry;
+  const Recipe recipe;
+
+ private:
+  std::vector<trace::Value> weights_;
+  std::mutex mutex_;
+  std::optional<trace::Tape> tape_;
+  std::optional<replay::Plan> plan_;
+};
+
+class Cache {
+ public:
+  std::shared_ptr<Binding> binding(const std::string& key);
+  void bind(const std::string& key, std::shared_ptr<Binding> binding);
+  void unbind(const std::string& key);
+
+  // Those whose guards admit `sizes`, the most recently used first.
+  std::vector<std::shared_ptr<Derivation>> derivations(const std::string& context,
+                                                       std::span<const int64_t> sizes) const;
+  // Keeps the earlier one if the same guards were derived before, and so its contradiction.
+  void add(std::shared_ptr<Derivation> derivation);
+  void touch(const Derivation& derivation);
+
+  // The most recently used first.
+  std::vector<std::shared_ptr<Entry>> entries() const;
+  // Returns the entry that is held under its id from now on, which may be an earlier one.
+  std::shared_ptr<Entry> add(std::shared_ptr<Entry> entry);
+
+  void forget(StateId state);
+
+ private:
+  mutable std::mutex mutex_;
+  Lru<std::string, Binding> bindings_{limits::kBindings};
+  Lru<std::string, Derivation> derivations_{limits::kDerivations};
+  Lru<uint64_t, Entry> entries_{limits::kSpecializations};
+};
+
+}  // namespace polytrace::runtime

@@ -1,0 +1,260 @@
+#include "runtime/function.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "kernels/arena.h"
+#include "log/log.h"
+#include "runtime/learn.h"
+#include "runtime/verify.h"
+#include "trace/recorder.h"
+
+namespace polytrace::runtime {
+namespace {
+
+using trace::Reason;
+using trace::Refusal;
+
+std::string first_line(std::string_view text) { return std::string(text.substr(0, text.find('\n'))); }
+
+// Runs polytrace's own work. Whatever goes wrong in it becomes a reason to run eagerly.
+template <class Work>
+std::optional<Refusal> attempt(Call& call, Work&& work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const trace::Refused& refused) {
+    return refused.refusal;
+  } catch (const std::exception& error) {
+    call.note_error(error);
+    return Refusal{Reason::InternalError, first_line(error.what()), {}};
+  }
+}
+
+}  // namespace
+
+bool is_disabled() {
+  const char* setting = std::getenv("POLYTRACE_DISABLE");
+  std::string value = setting == nullptr ? "" : setting;
+  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
+  return !value.empty() && value != "0" && value != "false" && value != "no" && value != "off";
+}
+
+Function::Function(std::string name, std::string source, Options options)
+    : name_(std::move(name)), source_(std::move(source)), options_(std::move(options)) {}
+
+void Function::operator()(Call& call) {
+  if (trace::Interception::active()) return call.run();
+
+  const Signature* signature = nullptr;
+  std::optional<Keys> keys;
+  if (const auto refusal = attempt(call, [&] {
+        if (auto mode = trace::foreign_mode()) throw trace::Refused(Reason::ForeignMode, *mode);
+        signature = &call.identify();
+        keys.emplace(*signature);
+      })) {
+    return fall_back(call, *refusal);
+  }
+
+  Replayed replayed;
+  bool has_result = false;
+  if (const auto failure = attempt(call, [&] {
+        has_result = signature->state != kUnknownState &&
+                     (replay_binding(call, *signature, *keys, replayed) ||
+                      (!options_.confirm && replay_on_guards(call, *signature, *keys, replayed)));
+        if (has_result && !options_.verify) call.deliver(replayed.recipe, std::move(replayed.outputs));
+      })) {
+    // Bad values fail here as they would in eager, so the model gets to raise its own error.
+    replayed.journal.undo();
+    try {
+      call.run();
+    } catch (...) {
+      report_fallback({Reason::ModelRaised, {}, {}});
+      throw;
+    }
+    cache_.unbind(keys->binding);
+    const Refusal refusal{Reason::InternalError, "its replay went wrong: " + failure->detail, {}};
+    {
+      const std::scoped_lock lock(mutex_);
+      schedule_.refused(keys->family, keys->exact, refusal);
+    }
+    return report_fallback(refusal);
+  }
+
+  if (has_result) {
+    ++replayed.entry->replays;
+    {
+      const std::scoped_lock lock(mutex_);
+      ++report_.stats.replays;
+      schedule_.replayed(keys->family);
+    }
+    debug("replayed");
+    if (!options_.verify) return;
+    return verify(call, replayed.recipe, std::move(replayed.outputs), replayed.journal,
+                  options_.exact);
+  }
+  if (const auto refusal = reason_to_skip(call, *keys)) return fall_back(call, *refusal);
+  watch(call, signature->state == kUnknownState);
+}
+
+bool Function::replay_binding(Call& call, const Signature& signature, const Keys& keys,
+                              Replayed& replayed) {
+  const std::shared_ptr<Binding> binding = cache_.binding(keys.binding);
+  if (!binding) return false;
+  if (!binding->fits_weights()) {
+    cache_.forget(signature.state);
+    return false;
+  }
+  call.detached([&] {
+    const auto trim = c10::make_scope_exit([] { kernels::trim_arena(limits::kIdleArenaBytes); });
+    replayed.outputs = binding->plan(options_.exact).run(signature.inputs, replayed.journal);
+  });
+  replayed.entry = binding->entry;
+  replayed.recipe = binding->recipe;
+  return true;
+}
+
+// The first run at a new size takes the graph's operations as they stand, and tapes them. That
+// tests the shape rules and gives eager's strides, from which the fast plan is made.
+bool Function::replay_on_guards(Call& call, const Signature& signature, const Keys& keys,
+                                Replayed& replayed) {
+  const std::vector<int64_t> sizes = signature.inputs.sizes();
+  for (const auto& derivation : cache_.derivations(keys.context, sizes)) {
+    if (derivation->contradicted) continue;
+    trace::Tape tape;
+    const auto failure = attempt(call, [&] {
+      call.detached([&] {
+        const auto plan = replay::Plan::plain(instantiate(derivation->tape, derivation->general, sizes));
+        trace::Recorder recorder(signature.inputs, call);
+        replayed.outputs = plan.run(signature.inputs, replayed.journal, &recorder);
+        tape = recorder.finish(replayed.outputs);
+        if (!same_program(tape, plan.tape()) || !bears_out(tape, derivation->general, sizes)) {
+          throw replay::Diverged("a shape or a layout is not as foreseen");
+        }
+      });
+    });
+    if (failure) {
+      debug("the guards alone did not serve: " + failure->detail);
+      replayed.journal.undo();
+      return false;
+    }
+    cache_.touch(*derivation);
+    replayed.entry = cache_.add(derivation->entry);
+    replayed.recipe = derivation->recipe;
+    cache_.bind(keys.binding, std::make_shared<Binding>(signature.state, replayed.entry,
+                                                        std::move(tape), replayed.recipe));
+    return true;
+  }
+  return false;
+}
+
+std::optional<Refusal> Function::reason_to_skip(Call& call, const Keys& keys) {
+  std::unique_lock lock(mutex_);
+  if (options_.strict || !schedule_.is_waiting(keys.family)) return std::nullopt;
+  lock.unlock();
+  const bool edited = call.edited_since_refusal();
+  lock.lock();
+  return schedule_.skip(keys.family, keys.exact, edited);
+}
+
+void Function::watch(Call& call, bool state_is_new) {
+  const Signature* signature = nullptr;
+  std::optional<Keys> keys;
+  std::optional<trace::Recorder> recorder;
+  if (const auto refusal = attempt(call, [&] {
+        signature = &call.prepare_to_watch();
+        keys.emplace(*signature);
+        recorder.emplace(signature->inputs, call);
+      })) {
+    return fall_back(call, *refusal);
+  }
+
+  // The model is about to allocate as eager does, on top of whatever the arena holds.
+  kernels::trim_arena(limits::kArenaBytesWhileWatching);
+  try {
+    const trace::Interception interception(*recorder);
+    call.run_watched();
+  } catch (...) {
+    report_fallback({Reason::ModelRaised, {}, {}});
+    throw;
+  }
+
+  Lesson lesson{};
+  if (const auto refusal = attempt(call, [&] {
+        call.check_purity(recorder->refusal());
+        Outcome outcome = call.outcome(/*to_keep=*/true);
+        lesson = learn(cache_, name_,
+                       {call, *signature, *keys, recorder->finish(outcome.outputs),
+                        std::move(outcome.recipe)},
+                       /*for_guards_alone=*/!options_.confirm);
+        call.keep_state();
+      })) {
+    {
+      const std::scoped_lock lock(mutex_);
+      schedule_.refused(keys->family, keys->exact, *refusal);
+    }
+    return report_fallback(*refusal);
+  }
+
+  std::string cause = "its sizes or numbers are new";
+  if (state_is_new) cause = call.describe_state_change();
+  if (lesson.recorded) cause = lesson.entry->origin;
+  if (!lesson.recorded) ++lesson.entry->confirmations;
+  debug((lesson.recorded ? "recorded because " : "confirmed because ") + cause);
+  const std::scoped_lock lock(mutex_);
+  ++(lesson.recorded ? report_.stats.recordings : report_.stats.confirmations);
+  schedule_.bound(keys->family, lesson.recorded || state_is_new ? limits::kCostOfDiscovery : 1,
+                  "the last time because " + cause);
+}
+
+void Function::fall_back(Call& call, const Refusal& refusal) {
+  report_fallback(refusal);
+  call.run();
+}
+
+void Function::report_fallback(Refusal refusal) {
+  if (refusal.source.empty()) refusal.source = source_;
+  std::unique_lock lock(mutex_);
+  const bool first = report_.count_fallback(refusal);
+  lock.unlock();
+  const bool has_own_error = refusal.reason == Reason::ModelRaised;
+  if (options_.strict && !has_own_error) {
+    throw FallbackError(name_ + " cannot be replayed because " + refusal.text());
+  }
+  if (first && !has_own_error) {
+    log::warn(name_ + " runs eagerly because " + refusal.text());
+  } else if (log::debugging()) {
+    debug("ran eagerly because " + refusal.text());
+  }
+}
+
+void Function::debug(std::string_view decision) const {
+  if (log::debugging()) log::debug(c10::str(name_, ": ", decision));
+}
+
+std::vector<uint64_t> Function::graph_hashes() const {
+  std::vector<uint64_t> hashes;
+  for (const auto& entry : cache_.entries()) hashes.push_back(entry->specialization.graph_hash);
+  std::ranges::sort(hashes);
+  hashes.erase(std::unique(hashes.begin(), hashes.end()), hashes.end());
+  return hashes;
+}
+
+Stats Function::stats() const {
+  const int64_t graphs = std::ssize(graph_hashes());
+  const std::scoped_lock lock(mutex_);
+  Stats stats = report_.stats;
+  stats.graphs = graphs;
+  return stats;
+}
+
+std::string Function::explain() const {
+  const auto entries = cache_.entries();
+  const std::scoped_lock lock(mutex_);
+  return report_.explain(name_, entries);
+}
+
+}  // namespace polytrace::runtime

@@ -1,0 +1,50 @@
+#include "runtime/keys.h"
+
+#include "graph/hasher.h"
+#include "trace/refusal.h"
+
+namespace polytrace::runtime {
+namespace {
+
+// Models ask whether a tensor is contiguous, so guards do not carry over between these.
+char layout_class(const at::Tensor& tensor) {
+  if (tensor.is_contiguous()) return 'c';
+  return tensor.is_contiguous(at::MemoryFormat::ChannelsLast) ? 'l' : 's';
+}
+
+}  // namespace
+
+Keys::Keys(const Signature& signature) {
+  const std::vector<at::Tensor>& tensors = signature.inputs.tensors;
+  std::string geometry;
+  append_bytes(context, trace::Modes::current());
+  for (const at::Tensor& tensor : tensors) {
+    if (const char* kind = trace::unsupported_kind(tensor)) {
+      throw trace::Refused(trace::Reason::UnsupportedTensor, kind);
+    }
+    size_t first_alias = 0;
+    while (!tensors[first_alias].is_alias_of(tensor)) ++first_alias;
+    append_bytes(context, first_alias);
+    append_bytes(context, tensor.key_set().raw_repr());
+    append_bytes(context, tensor.scalar_type());
+    append_bytes(context, tensor.device().index());
+    append_bytes(context, tensor.requires_grad());
+    append_bytes(context, tensor.dim());
+    context += layout_class(tensor);
+    for (const int64_t size : tensor.sizes()) append_bytes(geometry, size);
+    for (const int64_t stride : tensor.strides()) append_bytes(geometry, stride);
+  }
+  for (const at::Generator& generator : signature.inputs.generators) {
+    append_bytes(context, generator.device().type());
+    append_bytes(context, generator.device().index());
+  }
+  family = graph::hash_bytes(context) ^ signature.family;
+  append_bytes(context, context.size());
+  append_bytes(context, signature.state);
+  append_bytes(context, signature.key.size());
+  context += signature.key;
+  binding = context + geometry;
+  exact = signature.state == kUnknownState ? 0 : graph::hash_bytes(binding);
+}
+
+}  // namespace polytrace::runtime

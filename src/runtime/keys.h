@@ -1,0 +1,24 @@
+// The keys under which a call is looked up.
+#pragma once
+
+#include <string>
+
+#include "runtime/call.h"
+
+namespace polytrace::runtime {
+
+template <class Plain>
+void append_bytes(std::string& key, const Plain& value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+struct Keys {
+  explicit Keys(const Signature& signature);
+
+  std::string context;  // the state, the modes and the arguments, but no size
+  std::string binding;  // the context, the sizes and the strides
+  uint64_t family;      // a hash of the modes and the arguments, without sizes or numbers
+  uint64_t exact;       // a hash of `binding`, or 0 when the state is unknown
+};
+
+}  // namespace polytrace::runtime

@@ -1,0 +1,26 @@
+// Every bound on what one wrapped function holds, and on how often it is watched.
+#pragma once
+
+#include <cstddef>
+
+namespace polytrace::runtime::limits {
+
+inline constexpr size_t kBindings = 64;
+inline constexpr size_t kSpecializations = 64;
+inline constexpr size_t kDerivations = 32;
+inline constexpr size_t kStates = 4;
+inline constexpr size_t kFallbackKinds = 32;
+
+// Shared by the whole process.
+inline constexpr size_t kIdleArenaBytes = size_t{512} << 20;
+inline constexpr size_t kArenaBytesWhileWatching = size_t{16} << 20;
+
+inline constexpr size_t kCallFamilies = 64;
+inline constexpr int kWatchesBeforeBackoff = 3;
+inline constexpr int kLongestGap = 256;
+// Watching pauses once this much has been spent without a replay. A new size or number costs 1,
+// and a recording or a changed state costs kCostOfDiscovery.
+inline constexpr int kFruitlessBudget = 384;
+inline constexpr int kCostOfDiscovery = 16;
+
+}  // namespace polytrace::runtime::limits

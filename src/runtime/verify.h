@@ -1,0 +1,16 @@
+// Holds a replay against the model itself.
+#pragma once
+
+#include <vector>
+
+#include "replay/journal.h"
+#include "runtime/call.h"
+
+namespace polytrace::runtime {
+
+// Undoes the replay, runs the model for the call's result, and throws VerificationError if the
+// two differ in an output or in what they wrote.
+void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
+            replay::Journal& journal, bool exact);
+
+}  // namespace polytrace::runtime

@@ -1,0 +1,367 @@
+#include "trace/generalizer.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "log/log.h"
+#include "trace/interception.h"
+#include "trace/refusal.h"
+
+namespace polytrace::trace {
+namespace {
+
+using guards::Expr;
+using Kind = Argument::Kind;
+
+Shape constant_shape(const Metadata& metadata) {
+  return {metadata.sizes.begin(), metadata.sizes.end()};
+}
+
+// A meta kernel has no values to look at, so if one gives the real sizes they depend on none.
+bool sizes_follow_from_metadata(const Tape& tape, const Node& node,
+                                std::span<const at::Generator> generators) {
+  const auto on_meta = [&](ValueId id) {
+    const Value& value = tape.values[id];
+    return at::empty_strided(value.sizes, value.strides, at::dtype(value.dtype).device(at::kMeta));
+  };
+  torch::jit::Stack stack;
+  bool takes_tensors = false;
+  for (const Argument& argument : node.arguments) {
+    takes_tensors |= !argument.values.empty();
+    c10::IValue value = materialize(argument, generators, on_meta);
+    if (value.isGenerator()) value = {};
+    stack.push_back(value.isDevice() ? c10::Device(at::kMeta) : std::move(value));
+  }
+  if (!takes_tensors) return true;
+  try {
+    const c10::NoGradGuard no_grad;
+    node.op.callBoxed(stack);
+  } catch (const std::exception&) {
+    return false;
+  }
+  return std::ranges::equal(stack, node.results, [&](const c10::IValue& got, const Argument& taped) {
+    return taped.values.empty() ||
+           std::ranges::equal(tensors_in(got), taped.values, [&](const at::Tensor& t, ValueId id) {
+             return id == kNoValue || (t.defined() && t.sizes().equals(tape.values[id].sizes));
+           });
+  });
+}
+
+template <class Impl>
+c10::SymNode symbol_behind(const Impl& impl, const at::Tensor& wrapped_number, Host& host) {
+  if constexpr (requires { impl.symbolic_wrapped_number(); }) {
+    return c10::SymNode::reclaim_copy(impl.symbolic_wrapped_number());
+  } else {
+    return host.symbol_behind(wrapped_number);  // older PyTorch tells Python alone
+  }
+}
+
+class Generalizer final : public Interceptor {
+ public:
+  Generalizer(const Tape& tape, const Inputs& inputs, Host& host)
+      : tape_(tape), inputs_(inputs), host_(host), proxies_(tape.values.size()) {
+    std::vector<int64_t> sizes;
+    for (const Value& value : tape.values) {
+      Shape shape = constant_shape(value);
+      for (size_t dim = 0; value.origin == Value::Origin::Input && dim < shape.size(); ++dim) {
+        shape[dim] = Expr::symbol(static_cast<int>(sizes.size()));
+        sizes.push_back(value.sizes[dim]);
+      }
+      found_.shapes.push_back(std::move(shape));
+    }
+    inquiry_->symbol_count = static_cast<int>(sizes.size());
+    inquiry_->guards = std::make_shared<guards::GuardSet>(
+        std::move(sizes), [locate = locate_] { return (*locate)(); });
+    *locate_ = [&host] { return host.locate(); };
+  }
+
+  ~Generalizer() override {
+    *locate_ = [] { return std::string(); };
+  }
+
+  void pin_everything(const std::string& source) {
+    const auto locate = std::exchange(*locate_, [&] { return source; });
+    inquiry_->pin_everything();
+    *locate_ = locate;
+  }
+
+  // Throws Refused.
+  Generalization run(RunWithoutData model) {
+    std::vector<at::Tensor> stand_ins;
+    stand_ins.reserve(tape_.input_count);
+    for (size_t id = 0; id < tape_.input_count; ++id) stand_ins.push_back(proxy_for(id));
+    try {
+      std::vector<c10::IValue> outputs;
+      {
+        const Interception interception(*this);
+        outputs = model(stand_ins);
+      }
+      if (refusal_) throw Refused(*refusal_);
+      skip_implicit_nodes();
+      if (next_ != tape_.nodes.size()) mismatch("it stopped before " + name_of(current().op));
+      match(outputs, tape_.outputs);
+    } catch (const std::exception&) {
+      if (refusal_) throw Refused(*refusal_);
+      throw;
+    }
+    return finish();
+  }
+
+  void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override {
+    TORCH_CHECK(!refusal_, refusal_->text());
+    skip_implicit_nodes();
+    if (next_ == tape_.nodes.size() || current().op != op) mismatch("it went on to " + name_of(op));
+    const Node& node = current();
+    if (Modes::current() != tape_.modes[node.modes]) mismatch("other modes for " + name_of(op));
+    const size_t base = stack.size() - node.arguments.size();
+    const auto arguments = match(std::span(stack).subspan(base), node.arguments);
+    if (node.error) {
+      inquiry_->pin_everything();
+      inquiry_->read_strides = true;
+      ++next_;
+      std::rethrow_exception(node.error);
+    }
+    try {
+      derive_shapes(node, arguments);
+    } catch (const std::logic_error& error) {
+      mismatch(name_of(op) + ": " + error.what());
+    }
+    if (tape_.reshapes_in_place) follow_reshape(node, std::span(stack).subspan(base));
+    stack.resize(base);
+    for (const Argument& result : node.results) {
+      stack.push_back(materialize(result, {}, [&](ValueId id) { return proxy_for(id); }));
+    }
+    ++next_;
+  }
+
+  void on_hidden_read() override { refuse(Reason::ReadsValues, "a tensor is turned into a number"); }
+
+ private:
+  const Node& current() const { return tape_.nodes[next_]; }
+  guards::GuardSet& guards() const { return *inquiry_->guards; }
+
+  // The model may catch the error, so the refusal is also kept.
+  [[noreturn]] void refuse(Reason reason, std::string detail) {
+    if (!refusal_) refusal_ = {reason, std::move(detail), host_.locate()};
+    TORCH_CHECK(false, refusal_->text());
+  }
+
+  [[noreturn]] void mismatch(std::string detail) { refuse(Reason::NotRepeatable, std::move(detail)); }
+
+  void skip_implicit_nodes() {
+    for (; next_ < tape_.nodes.size() && current().implicit; ++next_) {
+      found_.shapes[current().results[0].value()] = found_.shapes[current().arguments[0].value()];
+      alias_sources_.emplace_back(current().results[0].value(), current().arguments[0].value());
+    }
+  }
+
+  // The same object for the same value, so that `x.to(x.dtype) is x` as in a real run.
+  at::Tensor proxy_for(size_t id) {
+    const Value& value = tape_.values[id];
+    if (value.origin == Value::Origin::State) return value.state;
+    if (!proxies_[id].defined()) {
+      proxies_[id] = at::detail::make_tensor<Proxy>(static_cast<ValueId>(id), value,
+                                                    found_.shapes[id], inquiry_);
+    }
+    return proxies_[id];
+  }
+
+  void follow_reshape(const Node& node, std::span<const c10::IValue> arguments) {
+    if (node.written.empty() || node.results.empty()) return;
+    const ValueId result = node.results[0].value();
+    if (result == kNoValue || proxies_[result].defined() || result == node.written[0]) return;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (node.arguments[i].value() != node.written[0]) continue;
+      Proxy* proxy = Proxy::of(arguments[i].toTensor());
+      if (proxy == nullptr) mismatch("it reshapes a weight in place");
+      proxy->become(result, tape_.values[result], found_.shapes[result]);
+      proxies_[result] = arguments[i].toTensor();
+      return;
+    }
+  }
+
+  std::vector<SymbolicArgument> match(std::span<const c10::IValue> given,
+                                      std::span<const Argument> taped) {
+    if (given.size() != taped.size()) mismatch("it returned something else");
+    std::vector<SymbolicArgument> arguments(given.size());
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (!match(given[i], taped[i], i, arguments[i])) {
+        mismatch(next_ == tape_.nodes.size()
+                     ? c10::str("output ", i, " differs")
+                     : c10::str("argument ", i, " of ", name_of(current().op), " differs"));
+      }
+    }
+    return arguments;
+  }
+
+  bool match(const c10::IValue& given, const Argument& taped, size_t position,
+             SymbolicArgument& symbolic) {
+    if (taped.kind == Kind::Generator) {
+      return given.isGenerator() &&
+             given.toGenerator() == inputs_.generators[taped.constant.toInt()];
+    }
+    if (taped.kind == Kind::Literal) {
+      return !Proxy::of(given.toTensor()) && same_constant(given, taped.constant);
+    }
+    if (taped.kind == Kind::Constant) return match_constant(given, taped.constant, position, symbolic);
+    return std::ranges::equal(tensors_in(given), taped.values, [&](const at::Tensor& t, ValueId id) {
+      symbolic.tensors.emplace_back();
+      if (id == kNoValue || !t.defined()) return id == kNoValue && !t.defined();
+      if (!stands_for(t, id)) return false;
+      symbolic.tensors.back() = {found_.shapes[id], tape_.values[id].dtype};
+      return true;
+    });
+  }
+
+  bool stands_for(const at::Tensor& tensor, ValueId id) {
+    const Proxy* proxy = Proxy::of(tensor);
+    const Value& value = tape_.values[id];
+    if (proxy == nullptr) return value.state.defined() && same_view(tensor, value.state);
+    if (!proxy->belongs_to(*inquiry_)) return false;
+    const auto alias = std::ranges::find(alias_sources_, id, &std::pair<ValueId, ValueId>::first);
+    if (alias == alias_sources_.end()) return !proxy->is_alias() && proxy->id() == id;
+    proxies_[id] = tensor;
+    if (proxy->id() == alias->second) return proxy->is_alias();
+    // The tape chose another view that is the same memory at this size, and perhaps at no other.
+    inquiry_->pin_everything();
+    inquiry_->read_strides = true;
+    const Value& other = tape_.values[proxy->id()];
+    return proxy->is_alias() && other.storage == value.storage && other.sizes == value.sizes;
+  }
+
+  bool match_constant(const c10::IValue& given, const c10::IValue& taped, size_t position,
+                      SymbolicArgument& symbolic) {
+    if (is_wrapped_number(taped)) {
+      symbolic.tensors.emplace_back(SymbolicTensor{{}, taped.toTensor().scalar_type()});
+    } else if (!taped.isTensor()) {
+      symbolic.value = taped;
+    }
+    if (!taped.isList()) return match_element(given, taped, {next_, position, 0, {}}, symbolic);
+    if (!given.isList() || given.toListRef().size() != taped.toListRef().size()) return false;
+    for (size_t i = 0; i < taped.toListRef().size(); ++i) {
+      const SizeUse use{next_, position, i, {}};
+      if (!match_element(given.toListRef()[i], taped.toListRef()[i], use, symbolic)) return false;
+    }
+    return true;
+  }
+
+  bool match_element(const c10::IValue& given, const c10::IValue& taped, SizeUse use,
+                     SymbolicArgument& symbolic) {
+    const auto number = number_in(taped);
+    const c10::SymNode node = symbol_in(given);
+    if (!node) {
+      if (number) symbolic.numbers.push_back(Expr::constant(*number));
+      return !(given.isTensor() && given.toTensor().defined() && !is_wrapped_number(given)) &&
+             same_constant(given, taped);
+    }
+    const auto expr = expression_of(*node);
+    if (!expr || !number || guards().peek(*expr) != *number) return false;
+    symbolic.numbers.push_back(*expr);
+    use.expr = *expr;
+    found_.size_uses.push_back(std::move(use));
+    return true;
+  }
+
+  c10::SymNode symbol_in(const c10::IValue& value) const {
+    if (value.isSymInt() && value.toSymInt().is_heap_allocated()) return value.toSymInt().toSymNode();
+    if (value.isSymFloat()) return value.toSymFloat().toSymNodeImpl();
+    if (value.isSymBool()) return value.toSymBool().toSymNodeImpl();
+    if (!is_wrapped_number(value)) return {};
+    return symbol_behind(*value.unsafeToTensorImpl(), value.toTensor(), host_);
+  }
+
+  void derive_shapes(const Node& node, std::span<const SymbolicArgument> arguments) {
+    if (!node.arguments.empty() && node.arguments[0].kind == Kind::Literal) return;
+    std::vector<ValueId> results;
+    for_each_value(node.results, [&](ValueId id) { results.push_back(id); });
+    auto shapes = result_shapes(node.op.schema(), arguments, guards());
+    if (shapes && agree(*shapes, results)) {
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (proxies_[results[i]].defined() || tape_.values[results[i]].state.defined()) {
+          keep_shape(results[i], (*shapes)[i]);
+        } else {
+          found_.shapes[results[i]] = std::move((*shapes)[i]);
+        }
+      }
+      return;
+    }
+    if (log::debugging()) log::debug("no shape rule for " + name_of(node.op) + ": pinning its sizes");
+    for (const SymbolicArgument& argument : arguments) {
+      for (const Expr& number : argument.numbers) guards().pin(number);
+      for (const auto& tensor : argument.tensors) {
+        for (size_t dim = 0; tensor && dim < tensor->shape.size(); ++dim) {
+          guards().pin(tensor->shape[dim]);
+        }
+      }
+    }
+    const bool fresh = std::ranges::any_of(results, [&](ValueId id) {
+      return std::ranges::find(node.written, id) == node.written.end();
+    });
+    // An `out=` argument is resized to fit, so being written does not prove that its size is fixed.
+    const bool resizes = std::ranges::any_of(node.op.schema().arguments(), &c10::Argument::is_out);
+    if ((fresh || resizes) && !sizes_follow_from_metadata(tape_, node, inputs_.generators)) {
+      refuse(Reason::SizeDependsOnValues, name_of(node.op));
+    }
+  }
+
+  // The operation returned a tensor that it was given, as `flatten` does when there is nothing to do.
+  void keep_shape(ValueId id, const Shape& derived) {
+    for (size_t dim = 0; dim < derived.size(); ++dim) {
+      if (derived[dim] != found_.shapes[id][dim]) {
+        guards().decide(eq(derived[dim], found_.shapes[id][dim]));
+      }
+    }
+  }
+
+  bool agree(const std::vector<Shape>& shapes, const std::vector<ValueId>& results) const {
+    return std::ranges::equal(shapes, results, [&](const Shape& shape, ValueId id) {
+      return std::ranges::equal(shape, tape_.values[id].sizes, [&](const Expr& expr, int64_t size) {
+        return guards().peek(expr) == guards::Number(size);
+      });
+    });
+  }
+
+  Generalization finish() {
+    for (SizeUse& use : found_.size_uses) use.expr = guards().substitute(use.expr);
+    std::erase_if(found_.size_uses,
+                  [](const SizeUse& use) { return use.expr.as_constant().has_value(); });
+    found_.guards = guards().guards();
+    found_.layout_reads = inquiry_->layout_reads;
+    found_.read_strides = inquiry_->read_strides;
+    return std::move(found_);
+  }
+
+  const Tape& tape_;
+  const Inputs& inputs_;
+  Host& host_;
+  // Shared with the guards, which outlive the host if the model keeps a size.
+  std::shared_ptr<std::function<std::string()>> locate_ =
+      std::make_shared<std::function<std::string()>>([] { return std::string(); });
+  std::shared_ptr<Inquiry> inquiry_ = std::make_shared<Inquiry>();
+  std::vector<at::Tensor> proxies_;
+  std::vector<std::pair<ValueId, ValueId>> alias_sources_;
+  Generalization found_;
+  size_t next_ = 0;
+  std::optional<Refusal> refusal_;
+};
+
+}  // namespace
+
+Generalization generalize(const Tape& tape, const Inputs& inputs, Host& host, RunWithoutData run) {
+  std::string source;
+  try {
+    return Generalizer(tape, inputs, host).run(run);
+  } catch (const Refused& refused) {
+    if (refused.refusal.reason == Reason::SizeDependsOnValues) throw;
+    log::debug(std::string("symbolic sizes failed, so they are pinned: ") + refused.what());
+    source = refused.refusal.source;
+  }
+  Generalizer plain(tape, inputs, host);
+  plain.pin_everything(source);
+  return plain.run(run);
+}
+
+}  // namespace polytrace::trace

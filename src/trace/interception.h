@@ -1,0 +1,42 @@
+// Hands every operation that a thread dispatches to one object, above autograd and autocast.
+#pragma once
+
+#include <ATen/core/stack.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace polytrace::trace {
+
+class Interceptor {
+ public:
+  virtual ~Interceptor() = default;
+  // Replaces the arguments on top of `stack` with the results. What it dispatches is not seen.
+  virtual void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) = 0;
+  // A tensor's value is read where PyTorch hides operations, as in `torch.tensor([t, t])`.
+  virtual void on_hidden_read() = 0;
+};
+
+class Interception {
+ public:
+  explicit Interception(Interceptor& interceptor);
+  ~Interception();
+  Interception(const Interception&) = delete;
+  Interception& operator=(const Interception&) = delete;
+
+  // Whether this thread is being watched or generalized.
+  static bool active();
+  // Whether what this thread runs now is hidden: part of an operation, or paused.
+  static bool hidden();
+  // Calls nest. For code that is not the model's, such as an import.
+  static void pause();
+  static void resume();
+
+ private:
+  c10::impl::IncludeDispatchKeyGuard keys_;
+  bool outer_optimize_;
+};
+
+}  // namespace polytrace::trace

@@ -1,0 +1,143 @@
+#include "trace/proxy.h"
+
+#include <typeinfo>
+#include <utility>
+
+namespace polytrace::trace {
+namespace {
+
+using Question = LayoutRead::Question;
+
+bool ask(const Metadata& metadata, Question question, c10::MemoryFormat format) {
+  c10::TensorImpl layout(c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(),
+                         c10::Device(c10::kCPU));
+  layout.set_sizes_and_strides(c10::IntArrayRef(metadata.sizes), metadata.strides);
+  if (question == Question::IsContiguous) return layout.is_contiguous(format);
+  if (question == Question::HasStridesLike) return layout.is_strides_like(format);
+  return layout.is_non_overlapping_and_dense();
+}
+
+}  // namespace
+
+bool LayoutRead::holds_for(const Metadata& metadata) const {
+  return ask(metadata, question, format) == answer;
+}
+
+void Inquiry::pin_everything() const {
+  for (int symbol = 0; symbol < symbol_count; ++symbol) guards->pin(guards::Expr::symbol(symbol));
+}
+
+Proxy::Proxy(ValueId id, const Metadata& metadata, Shape shape, std::shared_ptr<Inquiry> inquiry)
+    : TensorImpl(metadata.keys, c10::scalarTypeToTypeMeta(metadata.dtype), metadata.device),
+      inquiry_(std::move(inquiry)) {
+  key_set_ = metadata.keys;
+  version_counter_ = is_inference() ? c10::VariableVersion(c10::VariableVersion::DISABLED)
+                                    : c10::VariableVersion(0);
+  set_storage_access_should_throw();
+  set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
+  if (metadata.requires_grad) set_requires_grad(true);
+  become(id, metadata, std::move(shape));
+}
+
+Proxy* Proxy::of(const at::Tensor& tensor) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return typeid(impl) == typeid(Proxy) ? static_cast<Proxy*>(&impl) : nullptr;
+}
+
+void Proxy::become(ValueId id, const Metadata& metadata, Shape shape) {
+  id_ = id;
+  metadata_ = metadata;
+  shape_ = std::move(shape);
+  sym_sizes_.clear();
+  // Some of TensorImpl's inline members read the rank and the element count directly.
+  sizes_and_strides_.set_sizes(metadata.sizes);
+  numel_ = c10::multiply_integers(metadata.sizes);
+}
+
+c10::intrusive_ptr<c10::TensorImpl> Proxy::shallow_copy_and_detach(
+    const c10::VariableVersion& /*version*/, bool /*allow_change*/) const {
+  Metadata detached = metadata_;
+  detached.requires_grad = false;
+  auto alias = c10::make_intrusive<Proxy>(id_, detached, shape_, inquiry_);
+  alias->is_alias_ = true;
+  return alias;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> Proxy::shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                                   bool allow_change) const {
+  return shallow_copy_and_detach(std::as_const(version), allow_change);
+}
+
+c10::SymIntArrayRef Proxy::sym_sizes_custom() const {
+  if (sym_sizes_.size() != shape_.size()) {
+    for (const guards::Expr& size : shape_) {
+      sym_sizes_.push_back(to_sym_int(inquiry_->guards->substitute(size), inquiry_->guards));
+    }
+  }
+  return sym_sizes_;
+}
+
+guards::Expr Proxy::element_count() const {
+  guards::Expr count = 1;
+  for (const guards::Expr& size : shape_) count = count * size;
+  return inquiry_->guards->substitute(count);
+}
+
+c10::SymInt Proxy::sym_numel_custom() const { return to_sym_int(element_count(), inquiry_->guards); }
+
+int64_t Proxy::numel_custom() const {
+  return std::get<int64_t>(inquiry_->guards->pin(element_count()));
+}
+
+c10::IntArrayRef Proxy::sizes_custom() const {
+  for (const guards::Expr& size : shape_) inquiry_->guards->pin(size);
+  return metadata_.sizes;
+}
+
+int64_t Proxy::size_custom(int64_t dim) const {
+  const int64_t index = c10::maybe_wrap_dim(dim, metadata_.rank(), /*wrap_scalar=*/false);
+  return std::get<int64_t>(inquiry_->guards->pin(shape_[index]));
+}
+
+int64_t Proxy::dim_custom() const { return metadata_.rank(); }
+
+c10::IntArrayRef Proxy::strides_custom() const {
+  inquiry_->pin_everything();
+  inquiry_->read_strides = true;
+  return metadata_.strides;
+}
+
+c10::SymIntArrayRef Proxy::sym_strides_custom() const {
+  return c10::fromIntArrayRefKnownNonNegative(strides_custom());
+}
+
+int64_t Proxy::storage_offset_custom() const {
+  TORCH_CHECK(false, "a storage offset is not guarded");
+}
+
+c10::SymInt Proxy::sym_storage_offset_custom() const { return storage_offset_custom(); }
+
+c10::SymBool Proxy::sym_is_contiguous_custom(c10::MemoryFormat format) const {
+  return read_layout(Question::IsContiguous, format);
+}
+
+bool Proxy::is_strides_like_custom(c10::MemoryFormat format) const {
+  return read_layout(Question::HasStridesLike, format);
+}
+
+c10::SymBool Proxy::sym_is_non_overlapping_and_dense_custom() const {
+  return read_layout(Question::IsDense, c10::MemoryFormat::Contiguous);
+}
+
+// A side of 1 fits any layout, so a yes may turn on the sides that are 1 and a no on the others.
+// The guards cover that; a replay at a new size checks the answer itself for the rest.
+bool Proxy::read_layout(Question question, c10::MemoryFormat format) const {
+  const bool answer = ask(metadata_, question, format);
+  for (size_t dim = 0; dim < shape_.size(); ++dim) {
+    if ((metadata_.sizes[dim] == 1) == answer) inquiry_->guards->decide(eq(shape_[dim], 1));
+  }
+  inquiry_->layout_reads.push_back({id_, question, format, answer});
+  return answer;
+}
+
+}  // namespace polytrace::trace

@@ -1,0 +1,303 @@
+#include "trace/recorder.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <array>
+
+namespace polytrace::trace {
+namespace {
+
+using Kind = Argument::Kind;
+using Origin = Value::Origin;
+
+constexpr size_t kMostNodes = 1'000'000;
+
+// Operations that answer with something other than a tensor, from metadata alone.
+constexpr std::array<std::string_view, 16> kMetadataQueries{
+    "aten::can_cast",      "aten::promote_types", "aten::result_type",       "aten::is_same_size",
+    "aten::size",          "aten::sym_size",      "aten::numel",             "aten::sym_numel",
+    "aten::dim",           "aten::is_complex",    "aten::is_floating_point", "aten::is_signed",
+    "aten::is_conj",       "aten::is_neg",        "aten::is_inference",      "aten::is_distributed"};
+
+bool is_plain_constant(const c10::IValue& value) {
+  if (value.isList()) return std::ranges::all_of(value.toListRef(), is_plain_constant);
+  return value.isNone() || value.isInt() || value.isDouble() || value.isBool() ||
+         value.isComplexDouble() || value.isString() || value.isDevice();
+}
+
+Kind kind_of_tensors(const c10::IValue& value) {
+  if (value.isTensor()) return Kind::Value;
+  return value.isTensorList() ? Kind::ValueList : Kind::OptionalValueList;
+}
+
+bool holds_tensors(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor().defined() && !is_wrapped_number(value);
+  return value.isTensorList() || value.isOptionalTensorList();
+}
+
+const c10::IValue* find_argument(const c10::FunctionSchema& schema,
+                                 std::span<const c10::IValue> arguments, std::string_view name) {
+  const auto index = schema.argumentIndexWithName(name);
+  return index ? &arguments[*index] : nullptr;
+}
+
+// Dropout and attention are tagged as random even where their arguments switch that off.
+bool draws_random_numbers(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  const auto* train = find_argument(op.schema(), arguments, "train");
+  const auto* rate = find_argument(op.schema(), arguments, "dropout_p");
+  return !(train != nullptr && train->isBool() && !train->toBool()) &&
+         !(rate != nullptr && rate->isDouble() && rate->toDouble() == 0);
+}
+
+// The schemas of batch and instance normalization do not admit to writing the running statistics.
+bool is_written(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments,
+                size_t index) {
+  const c10::Argument& formal = schema.arguments()[index];
+  if (formal.alias_info() != nullptr && formal.alias_info()->isWrite()) return true;
+  if (!formal.name().starts_with("running_")) return false;
+  const auto* training = find_argument(schema, arguments, "training");
+  return training == nullptr || !training->isBool() || training->toBool();
+}
+
+}  // namespace
+
+Recorder::Recorder(const Inputs& inputs, Host& host) : inputs_(inputs), host_(host) {
+  tape_.modes.push_back(Modes::current());
+  tape_.input_count = inputs.tensors.size();
+  for (const at::Tensor& tensor : inputs.tensors) add_value(tensor, Origin::Input);
+}
+
+template <class Step>
+void Recorder::unless_refused(Step&& step) {
+  if (refusal_) return;
+  try {
+    step();
+    return;
+  } catch (const Refused& refused) {
+    refusal_ = refused.refusal;
+  } catch (const std::exception& error) {
+    refusal_ = {Reason::InternalError, error.what(), {}};
+  }
+  refusal_->source = host_.locate();
+}
+
+void Recorder::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const size_t base = stack.size() - op.schema().arguments().size();
+  std::optional<Node> node;
+  unless_refused([&] { node = begin_node(op, std::span(stack).subspan(base)); });
+  try {
+    op.callBoxed(stack);
+  } catch (...) {
+    unless_refused([&] {
+      if (node->has_effect()) {
+        throw Refused(Reason::UnsupportedOperation, name_of(op) + " failed halfway");
+      }
+      try {
+        throw;
+      } catch (const c10::Error&) {
+        node->error = std::current_exception();
+        tape_.nodes.push_back(std::move(*node));
+      } catch (...) {
+        throw Refused(Reason::UnsupportedOperation, name_of(op) + " raised an error of its own");
+      }
+    });
+    throw;
+  }
+  unless_refused([&] { end_node(*node, std::span(stack).subspan(base)); });
+}
+
+void Recorder::on_hidden_read() {
+  unless_refused([] { throw Refused(Reason::ReadsValues, "a tensor is turned into a number"); });
+}
+
+Tape Recorder::finish(std::span<const c10::IValue> outputs) {
+  if (refusal_) throw Refused(*refusal_);
+  if (const Modes now = Modes::current(); now != tape_.modes[0]) {
+    throw Refused(Reason::ChangesState, "it leaves " + now.difference_from(tape_.modes[0]));
+  }
+  for (const c10::IValue& output : outputs) tape_.outputs.push_back(tape_argument(output));
+  for_each_value(tape_.outputs, [&](ValueId id) { check_borrowed(id, /*escapes=*/true); });
+  for (const at::Tensor& input : inputs_.tensors) resolve(input);
+  if (tape_.reshapes_in_place && std::ranges::any_of(tape_.nodes, &Node::implicit)) {
+    throw Refused(Reason::UnsupportedOperation, "`.data` is mixed with reshaping in place");
+  }
+  return std::move(tape_);
+}
+
+Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  if (tape_.nodes.size() >= kMostNodes) {
+    throw Refused(Reason::UnsupportedOperation, c10::str("more than ", kMostNodes, " operations"));
+  }
+  Node node{op};
+  node.modes = current_modes();
+  node.random = draws_random_numbers(op, arguments);
+  const std::string& name = op.operator_name().name;
+  if (name == "aten::_has_compatible_shallow_copy_type") {
+    throw Refused(Reason::ChangesState, "it assigns to a tensor's `.data`");
+  }
+  if (name == "aten::lift_fresh" && !value_of_.count(arguments[0].unsafeToTensorImpl())) {
+    const at::Tensor& literal = arguments[0].toTensor();
+    if (!literal.is_non_overlapping_and_dense()) {
+      throw Refused(Reason::UnsupportedTensor, "a strided view of an array");
+    }
+    node.arguments.push_back({Kind::Literal, literal.clone()});
+    return node;
+  }
+  node.arguments.reserve(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    node.arguments.push_back(tape_argument(arguments[i]));
+    const auto taped = std::span(node.arguments).last(1);
+    if (taped[0].values.empty()) continue;
+    const bool written = is_written(op.schema(), arguments, i);
+    for_each_value(taped, [&](ValueId id) {
+      check_borrowed(id, written);
+      if (written) node.written.push_back(id);
+    });
+  }
+  return node;
+}
+
+void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
+  for (const c10::IValue& result : results) node.results.push_back(tape_result(node, result));
+  if (!node.arguments.empty() && node.arguments[0].kind == Kind::Literal &&
+      !results[0].toTensor().storage().resizable()) {
+    borrowed_.push_back(
+        {node.results[0].value(), results[0].toTensor(), node.arguments[0].constant.toTensor()});
+  }
+  tape_.nodes.push_back(std::move(node));
+}
+
+Argument Recorder::tape_argument(const c10::IValue& argument) {
+  if (holds_tensors(argument)) {
+    Argument taped{kind_of_tensors(argument)};
+    for (const at::Tensor& tensor : tensors_in(argument)) {
+      taped.values.push_back(tensor.defined() ? resolve(tensor) : kNoValue);
+    }
+    return taped;
+  }
+  if (argument.isGenerator()) {
+    const auto& generators = inputs_.generators;
+    const auto found = std::ranges::find(generators, argument.toGenerator());
+    if (found != generators.end()) return {Kind::Generator, int64_t{found - generators.begin()}};
+    if (!host_.may_hold(argument.toGenerator())) {
+      throw Refused(Reason::UnguardableState, "a generator made during the call");
+    }
+  } else if (!argument.isTensor() && !is_plain_constant(argument)) {
+    throw Refused(Reason::UnsupportedOperation, "it takes a " + argument.tagKind());
+  }
+  return Argument::of_constant(argument.isList() ? argument.toList().copy() : argument);
+}
+
+Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
+  if (!holds_tensors(result)) {
+    const std::string& name = node.op.operator_name().name;
+    if (is_wrapped_number(result)) throw Refused(Reason::UnsupportedOperation, name);
+    if (!result.isNone() && !result.isTensor() &&
+        std::ranges::find(kMetadataQueries, name) == kMetadataQueries.end()) {
+      throw Refused(Reason::ReadsValues, name);
+    }
+    return Argument::of_constant(result);
+  }
+  Argument taped{kind_of_tensors(result)};
+  for (const at::Tensor& tensor : tensors_in(result)) {
+    if (!tensor.defined()) {
+      taped.values.push_back(kNoValue);
+      continue;
+    }
+    if (c10::GradMode::is_enabled() && tensor.requires_grad()) {
+      throw Refused(Reason::NeedsGradients,
+                    "call the model under torch.no_grad() or torch.inference_mode()");
+    }
+    const auto known = value_of_.find(tensor.unsafeGetTensorImpl());
+    const bool is_known = known != value_of_.end();
+    if (is_known && tape_.values[known->second].describes(tensor) &&
+        offsets_[known->second] == tensor.storage_offset() &&
+        storage_of_.count(tensor.storage().unsafeGetStorageImpl())) {
+      taped.values.push_back(known->second);
+    } else {
+      if (is_known && tape_.values[known->second].origin != Origin::Result) {
+        throw Refused(Reason::UnsupportedOperation, "it reshapes an argument or a weight in place");
+      }
+      tape_.reshapes_in_place |= is_known;
+      taped.values.push_back(add_value(tensor, Origin::Result));
+    }
+  }
+  return taped;
+}
+
+ValueId Recorder::resolve(const at::Tensor& tensor) {
+  if (const auto known = value_of_.find(tensor.unsafeGetTensorImpl()); known != value_of_.end()) {
+    if (!tape_.values[known->second].describes(tensor)) {
+      throw Refused(Reason::ChangesState, "it changes a tensor's `requires_grad` or layout");
+    }
+    return known->second;
+  }
+  if (const char* kind = unsupported_kind(tensor)) throw Refused(Reason::UnsupportedTensor, kind);
+  const auto storage = storage_of_.find(tensor.storage().unsafeGetStorageImpl());
+  if (storage != storage_of_.end() && tape_.values[storage->second].origin != Origin::State) {
+    return resolve_alias(tensor, storage->second);
+  }
+  if (!host_.may_hold(tensor)) {
+    throw Refused(Reason::UnknownTensor, c10::str("one of sizes ", tensor.sizes()));
+  }
+  const ValueId id = add_value(tensor, Origin::State);
+  tape_.values[id].state = tensor;
+  return id;
+}
+
+// `x.data` is a new tensor over the memory of a taped one, made without an operation.
+ValueId Recorder::resolve_alias(const at::Tensor& tensor, ValueId storage) {
+  static const auto detach = c10::Dispatcher::singleton().findSchemaOrThrow("aten::detach", "");
+  if (tape_.values[storage].origin == Origin::Input && host_.may_hold(tensor)) {
+    throw Refused(Reason::UnsupportedArgument, "it shares memory with the model's state");
+  }
+  for (auto id = static_cast<ValueId>(tape_.values.size()) - 1; id >= storage; --id) {
+    const Value& value = tape_.values[id];
+    if (value.storage != storage || offsets_[id] != tensor.storage_offset() ||
+        value.dtype != tensor.scalar_type() || value.keys != tensor.key_set() ||
+        !tensor.sizes().equals(value.sizes) || !tensor.strides().equals(value.strides)) {
+      continue;
+    }
+    if (tensor.requires_grad()) break;
+    Node node{detach, {Argument::of_value(id)}};
+    node.results.push_back(Argument::of_value(add_value(tensor, Origin::Result)));
+    node.modes = current_modes();
+    node.implicit = true;
+    tape_.nodes.push_back(std::move(node));
+    return tape_.nodes.back().results[0].value();
+  }
+  throw Refused(Reason::UnknownTensor, "a view that no operation made");
+}
+
+ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
+  if (const char* kind = unsupported_kind(tensor)) throw Refused(Reason::UnsupportedTensor, kind);
+  const auto id = static_cast<ValueId>(tape_.values.size());
+  const auto [storage, is_new] = storage_of_.emplace(tensor.storage().unsafeGetStorageImpl(), id);
+  if (is_new) storages_.push_back(tensor.storage().getWeakStorageImpl());
+  tape_.values.push_back({Metadata::of(tensor), origin, storage->second, {}});
+  offsets_.push_back(tensor.storage_offset());
+  tensors_.emplace_back(tensor.getIntrusivePtr());
+  value_of_[tensor.unsafeGetTensorImpl()] = id;
+  return id;
+}
+
+uint16_t Recorder::current_modes() {
+  const Modes now = Modes::current();
+  const auto index = std::ranges::find(tape_.modes, now) - tape_.modes.begin();
+  if (index == std::ssize(tape_.modes)) tape_.modes.push_back(now);
+  return static_cast<uint16_t>(index);
+}
+
+// A replay has only the copy, so the owner must neither change the memory nor see it change.
+void Recorder::check_borrowed(ValueId id, bool escapes) const {
+  for (const Borrowed& borrowed : borrowed_) {
+    if (tape_.values[id].storage != tape_.values[borrowed.value].storage) continue;
+    if (escapes || !same_constant(borrowed.tensor, borrowed.copy)) {
+      throw Refused(Reason::UnguardableState, "memory that a tensor shares with an array");
+    }
+  }
+}
+
+}  // namespace polytrace::trace

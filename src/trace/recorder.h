@@ -1,0 +1,63 @@
+// Tapes a real run, which it never disturbs.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <optional>
+#include <span>
+
+#include "trace/host.h"
+#include "trace/interception.h"
+#include "trace/refusal.h"
+#include "trace/tape.h"
+
+namespace polytrace::trace {
+
+class Recorder final : public Interceptor {
+ public:
+  Recorder(const Inputs& inputs, Host& host);
+
+  void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
+  void on_hidden_read() override;
+
+  // The first thing that made the run unfit for replay.
+  const std::optional<Refusal>& refusal() const { return refusal_; }
+  // `outputs` are the tensors and numbers in the model's result. Throws Refused.
+  Tape finish(std::span<const c10::IValue> outputs);
+
+ private:
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  // A literal that lives in someone else's memory, such as a NumPy array's.
+  struct Borrowed {
+    ValueId value;
+    at::Tensor tensor;
+    at::Tensor copy;
+  };
+
+  template <class Step>
+  void unless_refused(Step&& step);
+  Node begin_node(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+  void end_node(Node& node, std::span<const c10::IValue> results);
+  Argument tape_argument(const c10::IValue& argument);
+  Argument tape_result(const Node& node, const c10::IValue& result);
+  ValueId resolve(const at::Tensor& tensor);
+  ValueId resolve_alias(const at::Tensor& tensor, ValueId storage);
+  ValueId add_value(const at::Tensor& tensor, Value::Origin origin);
+  uint16_t current_modes();
+  void check_borrowed(ValueId id, bool escapes) const;
+
+  const Inputs& inputs_;
+  Host& host_;
+  Tape tape_;
+  std::optional<Refusal> refusal_;
+  ska::flat_hash_map<const c10::TensorImpl*, ValueId> value_of_;
+  ska::flat_hash_map<const c10::StorageImpl*, ValueId> storage_of_;
+  std::vector<int64_t> offsets_;
+  std::vector<Borrowed> borrowed_;
+  // Weak references keep the addresses above from being reused, and let the data be freed.
+  std::vector<WeakTensor> tensors_;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
+};
+
+}  // namespace polytrace::trace

@@ -1,0 +1,23 @@
+// Sizes as PyTorch's SymInt, SymFloat and SymBool, over polytrace's expressions.
+#pragma once
+
+#include <c10/core/SymInt.h>
+#include <c10/core/SymNodeImpl.h>
+
+#include <memory>
+#include <optional>
+
+#include "guards/guard_set.h"
+
+namespace polytrace::trace {
+
+// Shared, because the model may keep a size after the pass has ended.
+using SharedGuards = std::shared_ptr<guards::GuardSet>;
+
+// A plain int if `size` is constant.
+c10::SymInt to_sym_int(const guards::Expr& size, const SharedGuards& guards);
+
+// Empty for a node that is someone else's.
+std::optional<guards::Expr> expression_of(c10::SymNodeImpl& node);
+
+}  // namespace polytrace::trace
