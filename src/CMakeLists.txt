@@ -2,6 +2,7 @@ add_subdirectory(graph)
 add_subdirectory(kernels)
 add_subdirectory(log)
 add_subdirectory(passes)
+add_subdirectory(store)
 add_subdirectory(trace)
 
 add_library(

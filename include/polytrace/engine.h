@@ -24,6 +24,8 @@ struct Model {
   std::source_location where;
 };
 
+struct Wrapping;
+
 class Engine {
  public:
   using Body = c10::function_ref<c10::IValue(const c10::IValue& arguments)>;
@@ -36,8 +38,7 @@ class Engine {
   std::string explain() const;
 
  private:
-  struct Shared;
-  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<Wrapping> wrapping_;
 };
 
 // A string literal is kept as a string.

@@ -58,6 +58,8 @@ class PythonCall final : public runtime::Call {
     return held.is_none() ? c10::SymNode() : node_in(held.ptr());
   }
 
+  c10::SymNode unwrap(c10::SymNode node) override { return without_python_layer(std::move(node)); }
+
   const runtime::Signature& identify() override {
     snapshot_ = engine_.find_snapshot(&change_);
     return arguments_.emplace(call_, snapshot_.get()).signature();

@@ -56,7 +56,7 @@ py::object read_memo(PyObject* memo) {
       for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(item)) held.append(value);
     }
   }
-  return std::move(held);
+  return held;
 }
 
 }  // namespace

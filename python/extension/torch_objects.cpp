@@ -57,6 +57,14 @@ c10::SymNode node_in(PyObject* symbolic) {
   return py::handle(symbolic).attr("node").cast<c10::SymNode>();
 }
 
+c10::SymNode without_python_layer(c10::SymNode node) {
+  auto* layer = dynamic_cast<torch::impl::PythonSymNodeImpl*>(node.get());
+  if (layer == nullptr) return node;
+  const py::gil_scoped_acquire gil;
+  const py::handle inner = layer->getPyObj();
+  return py::isinstance<c10::SymNodeImpl>(inner) ? inner.cast<c10::SymNode>() : node;
+}
+
 py::object to_python(const c10::IValue& value) {
   if (value.isBool()) return py::bool_(value.toBool());
   if (value.isInt()) return py::int_(value.toInt());

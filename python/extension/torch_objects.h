@@ -27,6 +27,8 @@ bool is_torch_singleton(PyObject* object);
 std::optional<c10::IValue> number_in(PyObject* object);
 // What a SymInt, SymFloat or SymBool holds.
 c10::SymNode node_in(PyObject* symbolic);
+// PyTorch wraps the node of a SymFloat that passes from Python to C++, even one made in C++.
+c10::SymNode without_python_layer(c10::SymNode node);
 // A tensor or a plain number.
 py::object to_python(const c10::IValue& value);
 

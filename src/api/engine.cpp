@@ -12,7 +12,6 @@
 #include "runtime/function.h"
 
 namespace polytrace::detail {
-namespace {
 
 using api::map_leaves;
 using runtime::StateId;
@@ -61,6 +60,8 @@ struct Wrapping {
   runtime::Function function;
   RecentStates states;
 };
+
+namespace {
 
 bool is_output(const c10::IValue& leaf) {
   return (leaf.isTensor() && leaf.toTensor().defined()) || (leaf.isScalar() && !leaf.isComplexDouble());
@@ -213,21 +214,17 @@ class NativeCall final : public runtime::Call {
 
 }  // namespace
 
-struct Engine::Shared : Wrapping {
-  using Wrapping::Wrapping;
-};
-
 Engine::Engine(Model model, Options options)
-    : shared_(std::make_shared<Shared>(std::move(model), std::move(options))) {}
+    : wrapping_(std::make_shared<Wrapping>(std::move(model), std::move(options))) {}
 
 c10::IValue Engine::call(const c10::IValue& arguments, const std::type_info& types, Body body) const {
-  if (shared_->disabled) return body(arguments);
-  NativeCall call(*shared_, arguments, types, body);
-  shared_->function(call);
+  if (wrapping_->disabled) return body(arguments);
+  NativeCall call(*wrapping_, arguments, types, body);
+  wrapping_->function(call);
   return std::move(call.result);
 }
 
-Stats Engine::stats() const { return shared_->function.stats(); }
-std::string Engine::explain() const { return shared_->function.explain(); }
+Stats Engine::stats() const { return wrapping_->function.stats(); }
+std::string Engine::explain() const { return wrapping_->function.explain(); }
 
 }  // namespace polytrace::detail

@@ -7,6 +7,7 @@ namespace polytrace::graph {
 uint64_t id_of(const Specialization& specialization) {
   Hasher hasher;
   hasher.add(specialization.model);
+  hasher.add(specialization.torch_version);
   hasher.add(specialization.graph_hash);
   for (const guards::Guard& guard : specialization.guards) hasher.add(guard.condition.hash());
   return hasher.digest();

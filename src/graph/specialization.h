@@ -12,6 +12,7 @@ namespace polytrace::graph {
 
 struct Specialization {
   std::string model;  // "UNet2DConditionModel.forward"
+  std::string torch_version;
   std::vector<std::string> input_names;
   std::vector<int64_t> example_sizes;  // those of the recorded call, one for each symbol
   std::vector<guards::Guard> guards;
@@ -19,7 +20,7 @@ struct Specialization {
   uint64_t graph_hash = 0;
 };
 
-// Names the model, the graph and the guards' conditions, whatever the example was.
+// Names the model, PyTorch's version, the graph and the guards' conditions, whatever the example was.
 uint64_t id_of(const Specialization& specialization);
 
 // "sample.size(0)", "sample.size(1)", ...

@@ -1,5 +1,7 @@
 #include "runtime/learn.h"
 
+#include <torch/headeronly/version.h>
+
 #include <utility>
 
 #include "log/log.h"
@@ -82,7 +84,7 @@ Lesson learn(Cache& cache, const std::string& model, Watched watched, bool for_g
           general_graph(watched.tape, general, watched.recipe.structure));
       lesson.recorded = true;
       lesson.entry = std::make_shared<Entry>(
-          graph::Specialization{model, watched.call.input_names(), sizes, general.guards, graph,
+          graph::Specialization{model, TORCH_VERSION, watched.call.input_names(), sizes, general.guards, graph,
                                 hash(*graph)},
           why_record(entries, concrete, sizes));
     }

@@ -162,23 +162,25 @@ class Generalizer final : public Interceptor {
   at::Tensor proxy_for(size_t id) {
     const Value& value = tape_.values[id];
     if (value.origin == Value::Origin::State) return value.state;
-    if (!proxies_[id].defined()) {
-      proxies_[id] = at::detail::make_tensor<Proxy>(static_cast<ValueId>(id), value,
-                                                    found_.shapes[id], inquiry_);
+    if (proxies_[id]) {
+      if (auto alive = proxies_[id]->lock()) return at::Tensor(std::move(alive));
     }
-    return proxies_[id];
+    at::Tensor proxy = at::detail::make_tensor<Proxy>(static_cast<ValueId>(id), value,
+                                                      found_.shapes[id], inquiry_);
+    proxies_[id].emplace(proxy.getIntrusivePtr());
+    return proxy;
   }
 
   void follow_reshape(const Node& node, std::span<const c10::IValue> arguments) {
     if (node.written.empty() || node.results.empty()) return;
     const ValueId result = node.results[0].value();
-    if (result == kNoValue || proxies_[result].defined() || result == node.written[0]) return;
+    if (result == kNoValue || proxies_[result] || result == node.written[0]) return;
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (node.arguments[i].value() != node.written[0]) continue;
       Proxy* proxy = Proxy::of(arguments[i].toTensor());
       if (proxy == nullptr) mismatch("it reshapes a weight in place");
       proxy->become(result, tape_.values[result], found_.shapes[result]);
-      proxies_[result] = arguments[i].toTensor();
+      proxies_[result].emplace(arguments[i].toTensor().getIntrusivePtr());
       return;
     }
   }
@@ -223,7 +225,7 @@ class Generalizer final : public Interceptor {
     if (!proxy->belongs_to(*inquiry_)) return false;
     const auto alias = std::ranges::find(alias_sources_, id, &std::pair<ValueId, ValueId>::first);
     if (alias == alias_sources_.end()) return !proxy->is_alias() && proxy->id() == id;
-    proxies_[id] = tensor;
+    proxies_[id].emplace(tensor.getIntrusivePtr());
     if (proxy->id() == alias->second) return proxy->is_alias();
     // The tape chose another view that is the same memory at this size, and perhaps at no other.
     inquiry_->pin_everything();
@@ -257,7 +259,7 @@ class Generalizer final : public Interceptor {
       return !(given.isTensor() && given.toTensor().defined() && !is_wrapped_number(given)) &&
              same_constant(given, taped);
     }
-    const auto expr = expression_of(*node);
+    const auto expr = expression_of(*host_.unwrap(node));
     if (!expr || !number || guards().peek(*expr) != *number) return false;
     symbolic.numbers.push_back(*expr);
     use.expr = *expr;
@@ -280,7 +282,7 @@ class Generalizer final : public Interceptor {
     auto shapes = result_shapes(node.op.schema(), arguments, guards());
     if (shapes && agree(*shapes, results)) {
       for (size_t i = 0; i < results.size(); ++i) {
-        if (proxies_[results[i]].defined() || tape_.values[results[i]].state.defined()) {
+        if (proxies_[results[i]] || tape_.values[results[i]].state.defined()) {
           keep_shape(results[i], (*shapes)[i]);
         } else {
           found_.shapes[results[i]] = std::move((*shapes)[i]);
@@ -341,7 +343,8 @@ class Generalizer final : public Interceptor {
   std::shared_ptr<std::function<std::string()>> locate_ =
       std::make_shared<std::function<std::string()>>([] { return std::string(); });
   std::shared_ptr<Inquiry> inquiry_ = std::make_shared<Inquiry>();
-  std::vector<at::Tensor> proxies_;
+  // Weak, since the factories copy a tensor that anyone else still holds.
+  std::vector<std::optional<WeakTensor>> proxies_;
   std::vector<std::pair<ValueId, ValueId>> alias_sources_;
   Generalization found_;
   size_t next_ = 0;

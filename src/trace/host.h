@@ -19,6 +19,8 @@ class Host {
   virtual bool may_hold(const at::Generator& generator) = 0;
   // The symbolic number that a wrapped-number tensor stands for, or null.
   virtual c10::SymNode symbol_behind(const at::Tensor& /*wrapped_number*/) { return {}; }
+  // The node itself, or the one inside if the language has put a layer of its own around it.
+  virtual c10::SymNode unwrap(c10::SymNode node) { return node; }
 };
 
 }  // namespace polytrace::trace

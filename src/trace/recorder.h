@@ -26,8 +26,6 @@ class Recorder final : public Interceptor {
   Tape finish(std::span<const c10::IValue> outputs);
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
   // A literal that lives in someone else's memory, such as a NumPy array's.
   struct Borrowed {
     ValueId value;

@@ -19,6 +19,8 @@ namespace polytrace::trace {
 using ValueId = int32_t;
 inline constexpr ValueId kNoValue = -1;
 
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
 // What a call is given, each tensor once.
 struct Inputs {
   std::vector<at::Tensor> tensors;

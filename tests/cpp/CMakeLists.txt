@@ -9,6 +9,8 @@ function(polytrace_test name)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
 endfunction()
 
+add_subdirectory(api)
 add_subdirectory(guards)
 add_subdirectory(kernels)
 add_subdirectory(rules)
+add_subdirectory(store)
