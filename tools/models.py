@@ -1,0 +1,63 @@
+"""diffusers architectures with seeded weights, for the demo, the benchmark and the tests."""
+
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+
+
+def _seeded(architecture: Any, **config: Any) -> Any:
+    torch.manual_seed(0)
+    return architecture(**config).eval()
+
+
+def _autoencoder(widths: tuple[int, ...], groups: int) -> Any:
+    return _seeded(
+        AutoencoderKL,
+        block_out_channels=widths,
+        layers_per_block=2,
+        norm_num_groups=groups,
+        down_block_types=("DownEncoderBlock2D",) * len(widths),
+        up_block_types=("UpDecoderBlock2D",) * len(widths),
+    )
+
+
+def unet(channels: int = 4) -> Any:
+    """A narrow UNet that halves its input twice, so its upsample path depends on `side % 4`."""
+    return _seeded(
+        UNet2DConditionModel,
+        in_channels=channels,
+        block_out_channels=(16, 32, 32),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        norm_num_groups=8,
+        attention_head_dim=2,
+        cross_attention_dim=24,
+    )
+
+
+def unet_inputs(
+    height: int, width: int, batch: int = 2, channels: int = 4
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A random latent, timestep and text embedding for `unet`."""
+    return (
+        torch.randn(batch, channels, height, width),
+        torch.randint(1000, ()),
+        torch.randn(batch, 7, 24),
+    )
+
+
+def vae() -> Any:
+    """A narrow autoencoder with the layers of SDXL's."""
+    return _autoencoder((8, 16, 32, 32), groups=4)
+
+
+def sd_unet() -> Any:
+    """The UNet of Stable Diffusion 1.5, at full width."""
+    return _seeded(UNet2DConditionModel, cross_attention_dim=768)
+
+
+def sd_vae() -> Any:
+    """The autoencoder of Stable Diffusion, at full width."""
+    return _autoencoder((128, 256, 512, 512), groups=32)
