@@ -7,6 +7,7 @@ option(POLYTRACE_TESTS "Build the tests and examples" OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -14,16 +15,12 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# Keeps the checkout's path out of error messages, so that another checkout can reuse the objects.
+add_compile_options("-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 
 if(POLYTRACE_PYTHON)
-  # The extension belongs to the PyTorch of the interpreter that it is built for.
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-    OUTPUT_VARIABLE Libtorch_ROOT
-    OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  include(cmake/PythonTorch.cmake)
 endif()
 find_package(Libtorch 2.11 REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
@@ -39,6 +36,7 @@ endfunction()
 add_subdirectory(guards)
 add_subdirectory(src)
 add_subdirectory(tools/cli)
+include(cmake/Install.cmake)
 if(POLYTRACE_PYTHON)
   add_subdirectory(python)
 endif()

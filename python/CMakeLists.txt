@@ -1,5 +1,5 @@
-find_library(TORCH_PYTHON_LIBRARY torch_python HINTS "${Libtorch_LIBRARY_DIR}" "${Libtorch_ROOT}/lib"
-             REQUIRED)
+find_library(TORCH_PYTHON_LIBRARY torch_python PATHS "${Libtorch_LIBRARY_DIR}" "${Libtorch_ROOT}/lib"
+             NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 python_add_library(
   _C
@@ -23,4 +23,16 @@ polytrace_unity(_C)
 target_link_libraries(_C PRIVATE polytrace "${TORCH_PYTHON_LIBRARY}")
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
 
-install(TARGETS _C polytrace LIBRARY DESTINATION polytrace COMPONENT python)
+file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${PYTHON_TORCH_VERSION}\"\n")
+
+# The wheel's part of an install. It needs no path to libtorch, which `import torch` has loaded.
+install(TARGETS _C polytrace LIBRARY DESTINATION polytrace COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_for.py" DESTINATION polytrace
+        COMPONENT python EXCLUDE_FROM_ALL)
+add_custom_target(wheel_contents)
+add_dependencies(wheel_contents _C)
+if(SKBUILD AND TARGET polytrace_cli)
+  add_dependencies(wheel_contents polytrace_cli)
+  install(TARGETS polytrace_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}"
+          COMPONENT python EXCLUDE_FROM_ALL)
+endif()

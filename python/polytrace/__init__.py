@@ -5,6 +5,9 @@ from typing import Any, TypeVar, cast
 
 import torch.fx.experimental.sym_node  # noqa: F401  gives torch.SymInt its operators
 
+from . import _compatibility  # noqa: F401  must come before the extension is loaded
+
+# isort: split
 from . import _C
 from ._C import FallbackError, VerificationError
 from ._parts import Installation, installations_in, is_function, parts_of, wrappers_in

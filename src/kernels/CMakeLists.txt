@@ -13,8 +13,11 @@ add_library(
   cpu/pointwise.cpp
   cpu/threads.cpp
   cpu/winograd.cpp)
-target_link_libraries(polytrace_kernels PUBLIC Libtorch::Libtorch hwy::hwy
-                      PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(polytrace_kernels PUBLIC Libtorch::Libtorch hwy::hwy)
+# By flag, since OpenMP::OpenMP_CXX names the system's runtime and libtorch's copy is the one loaded.
+separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_CXX_FLAGS}")
+target_compile_options(polytrace_kernels PRIVATE ${openmp_flags})
+target_link_options(polytrace_kernels INTERFACE ${openmp_flags})
 
 # Register tiles are arrays of vectors, which scalable targets do not allow. The x86 targets that
 # are left out would only repeat a narrower one's code.
