@@ -3,22 +3,24 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 
 #include "graph/specialization.h"
+#include "store/settings.h"
 
 namespace polytrace::store {
 
-// POLYTRACE_CACHE_DIR, else the XDG cache folder. Empty if the cache is turned off.
-std::optional<std::filesystem::path> default_folder();
+class Folder;
 
 // Safe from many threads. No method throws: a problem with the folder or an entry is a miss and
 // one warning.
 class Store {
  public:
-  explicit Store(std::filesystem::path folder);
+  // Touches no file: the folder is made by the first save.
+  explicit Store(const std::filesystem::path& folder, uint64_t limit = size_limit());
 
   // A stored specialization whose guards admit `sizes` and whose graph is `concrete` there.
   // Counts as a use of it.
@@ -28,6 +30,15 @@ class Store {
                                             std::span<const int64_t> sizes);
   // Writes it if it is not there, counts as a use, and evicts down to the size limit.
   void save(const graph::Specialization& specialization);
+
+ private:
+  void evict(const Folder& folder, uint64_t written);
+  void report(const std::exception& error) const;
+
+  const std::filesystem::path path_;
+  const uint64_t limit_;
+  std::mutex mutex_;
+  uint64_t allowance_ = 0;  // The bytes that may be written before the folder is measured again.
 };
 
 }  // namespace polytrace::store
