@@ -190,6 +190,11 @@ class Printer {
     const auto limit = right.as_int();
     if (!limit || left.type() != Type::Int) return join(print(left), op == Op::Lt, print(right));
 
+    // A remainder is tested against 0, whichever bound the guard set made of that.
+    if (op == Op::Le && mirrored && *limit == 1 && constant_divisor(left, Op::Mod) > 0) {
+      return infix(print(left), "!=", {"0"}, Level::Comparison);
+    }
+
     Polynomial near(left);
     Polynomial far = take_negative_terms(near);
     far.constant = *limit;

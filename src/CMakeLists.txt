@@ -27,7 +27,7 @@ target_include_directories(polytrace PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_link_libraries(
   polytrace
   PUBLIC Libtorch::Libtorch
-  PRIVATE polytrace_trace polytrace_passes polytrace_kernels)
+  PRIVATE polytrace_trace polytrace_passes polytrace_kernels polytrace_store)
 
 # GCC's libbacktrace gives the lines of guards in C++ models. Without it they name the wrap call.
 find_library(BACKTRACE_LIBRARY libbacktrace.a HINTS ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})

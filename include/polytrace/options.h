@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -17,6 +19,8 @@ struct Options {
   bool verify = false;
   // Use only the rewrites that keep results equal to eager's bit for bit.
   bool exact = false;
+  // The disk cache's folder. Unset means the default one, and an empty path turns it off.
+  std::optional<std::filesystem::path> cache_dir;
   // Read before each call: whatever the model depends on that polytrace cannot see.
   std::function<std::string()> key;
 };
@@ -28,6 +32,7 @@ struct Stats {
   int64_t recordings = 0;     // ran the model, and learned a new specialization
   int64_t fallbacks = 0;      // ran the model, and kept nothing
   int64_t graphs = 0;         // distinct graphs held
+  int64_t disk_hits = 0;      // specializations taken from the disk cache
 };
 
 struct FallbackError : std::runtime_error {

@@ -27,6 +27,14 @@ bool is_untouched(PyObject* dict, uint64_t version) {
 
 inline bool is_same(PyObject* a, PyObject* b) { return a == b || same_value(a, b); }
 
+// `self.cache = [None] * n` on each call: a new list or empty dict that equals the one it replaced,
+// and that nothing else refers to.
+bool is_private_twin(PyObject* fresh, PyObject* known) {
+  if (Py_REFCNT(fresh) != 1 || Py_TYPE(fresh) != Py_TYPE(known)) return false;
+  if (PyDict_CheckExact(fresh)) return PyDict_GET_SIZE(fresh) == 0 && PyDict_GET_SIZE(known) == 0;
+  return PyList_CheckExact(fresh) && contents_of(fresh).same_as(contents_of(known));
+}
+
 }  // namespace
 
 std::string Label::text() const {
@@ -129,12 +137,17 @@ inline std::optional<Label> Checks::change_in(Dict& dict) const {
   PyObject* const* const end = item + dict.items.size;
   PyObject* key = nullptr;
   PyObject* value = nullptr;
+  bool holds_twin = false;
   for (Py_ssize_t position = 0; PyDict_Next(dict.dict, &position, &key, &value) != 0; item += 2) {
     if (item == end) return at_key(key);
-    if (!is_same(key, item[0]) || !is_same(value, item[1])) return at_key(item[0]);
+    if (!is_same(key, item[0])) return at_key(item[0]);
+    if (is_same(value, item[1])) continue;
+    if (!is_private_twin(value, item[1])) return at_key(key);
+    holds_twin = true;
   }
   if (item != end) return at_key(item[0]);
-  dict.version = version_of(dict.dict);
+  // A twin has no check of its own, so it is compared again each time.
+  dict.version = holds_twin ? 0 : version_of(dict.dict);
   return std::nullopt;
 }
 

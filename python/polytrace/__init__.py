@@ -1,7 +1,8 @@
 """A shape-polymorphic JIT for PyTorch: eager's result at every size and after every change."""
 
 import dataclasses
-from typing import Any, TypeVar, cast
+import os
+from typing import Any, Literal, TypeVar, cast
 
 import torch.fx.experimental.sym_node  # noqa: F401  gives torch.SymInt its operators
 
@@ -32,6 +33,8 @@ class Stats:
     """Ran the model, and kept nothing."""
     graphs: int
     """Distinct graphs held."""
+    disk_hits: int
+    """Specializations taken from the disk cache."""
 
 
 def wrap(
@@ -41,6 +44,7 @@ def wrap(
     strict: bool | None = None,
     verify: bool | None = None,
     exact: bool | None = None,
+    cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
 ) -> _Model:
     """Makes a module or a pipeline replay its calls, in place, and returns it.
 
@@ -53,12 +57,16 @@ def wrap(
         strict: Raise `FallbackError` in place of running eagerly.
         verify: Run eagerly after each replay too, and raise `VerificationError` on a difference.
         exact: Use only the rewrites that keep results equal to eager's bit for bit.
+        cache_dir: The disk cache's folder, or False for none. The default is
+            `POLYTRACE_CACHE_DIR`, or else the XDG cache folder.
     """
     offered = {"confirm": confirm, "strict": strict, "verify": verify, "exact": exact}
-    given = {name: value for name, value in offered.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in offered.items() if value is not None}
     for name, value in given.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+    if cache_dir is not None:
+        given["cache_dir"] = _folder_named(cache_dir)
     parts = [] if is_function(model) else parts_of(model)
     if _C.is_disabled():
         return model
@@ -74,6 +82,16 @@ def wrap(
         if options != wrapper.options or wrapper.engine is None:
             wrapper.configure(options)
     return model
+
+
+def _folder_named(cache_dir: object) -> bytes:
+    if cache_dir is False:
+        return b""
+    if not isinstance(cache_dir, str | os.PathLike):
+        raise TypeError(f"cache_dir must be a path or False, not {cache_dir!r}")
+    if cache_dir == "" or "\0" in os.fsdecode(cache_dir):
+        raise ValueError(f"cache_dir={cache_dir!r} names no folder; False turns the disk cache off")
+    return os.fsencode(os.path.abspath(os.path.expanduser(cache_dir)))
 
 
 def unwrap(model: _Model) -> _Model:
@@ -95,13 +113,16 @@ def stats(model: object) -> Stats:
     """The counts of the model's calls, summed over its wrapped parts."""
     engines = _engines_in(model)
     counts = [engine.counts() for engine in engines]
-    replays, confirmations, recordings, fallbacks = (sum(c[i] for c in counts) for i in range(4))
+    replays, confirmations, recordings, fallbacks, disk_hits = (
+        sum(count[i] for count in counts) for i in range(5)
+    )
     return Stats(
         replays=replays,
         confirmations=confirmations,
         recordings=recordings,
         fallbacks=fallbacks,
         graphs=len({graph for engine in engines for graph in engine.graphs()}),
+        disk_hits=disk_hits,
     )
 
 

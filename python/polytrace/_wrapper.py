@@ -18,6 +18,7 @@ class Options:
     strict: bool = False
     verify: bool = False
     exact: bool = False
+    cache_dir: bytes | None = None  # None is the default folder, and empty is no folder
 
 
 class ClassMethod:

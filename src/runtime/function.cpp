@@ -44,7 +44,10 @@ bool is_disabled() {
 }
 
 Function::Function(std::string name, std::string source, Options options)
-    : name_(std::move(name)), source_(std::move(source)), options_(std::move(options)) {}
+    : name_(std::move(name)), source_(std::move(source)), options_(std::move(options)) {
+  const auto folder = options_.cache_dir ? options_.cache_dir : store::default_folder();
+  if (folder && !folder->empty()) disk_ = std::make_unique<store::Store>(*folder);
+}
 
 void Function::operator()(Call& call) {
   if (trace::Interception::active()) return call.run();
@@ -186,7 +189,7 @@ void Function::watch(Call& call, bool state_is_new) {
   if (const auto refusal = attempt(call, [&] {
         call.check_purity(recorder->refusal());
         Outcome outcome = call.outcome(/*to_keep=*/true);
-        lesson = learn(cache_, name_,
+        lesson = learn(cache_, disk_.get(), name_,
                        {call, *signature, *keys, recorder->finish(outcome.outputs),
                         std::move(outcome.recipe)},
                        /*for_guards_alone=*/!options_.confirm);
@@ -201,11 +204,12 @@ void Function::watch(Call& call, bool state_is_new) {
 
   std::string cause = "its sizes or numbers are new";
   if (state_is_new) cause = call.describe_state_change();
-  if (lesson.recorded) cause = lesson.entry->origin;
+  if (lesson.recorded || lesson.from_disk) cause = lesson.entry->origin;
   if (!lesson.recorded) ++lesson.entry->confirmations;
   debug((lesson.recorded ? "recorded because " : "confirmed because ") + cause);
   const std::scoped_lock lock(mutex_);
   ++(lesson.recorded ? report_.stats.recordings : report_.stats.confirmations);
+  report_.stats.disk_hits += static_cast<int>(lesson.from_disk);
   schedule_.bound(keys->family, lesson.recorded || state_is_new ? limits::kCostOfDiscovery : 1,
                   "the last time because " + cause);
 }

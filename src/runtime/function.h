@@ -10,6 +10,7 @@
 #include "runtime/keys.h"
 #include "runtime/report.h"
 #include "runtime/schedule.h"
+#include "store/store.h"
 
 namespace polytrace::runtime {
 
@@ -52,6 +53,7 @@ class Function {
   const std::string source_;
   const Options options_;
   Cache cache_;
+  std::unique_ptr<store::Store> disk_;
   mutable std::mutex mutex_;  // for the two below
   Schedule schedule_;
   Report report_;

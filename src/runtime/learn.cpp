@@ -59,7 +59,7 @@ std::string why_record(const Entries& entries, const graph::Graph& concrete,
 
 }  // namespace
 
-Lesson learn(Cache& cache, const std::string& model, Watched watched, bool for_guards_alone) {
+Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched, bool for_guards_alone) {
   const Signature& signature = watched.signature;
   const std::vector<int64_t> sizes = signature.inputs.sizes();
   const graph::Graph concrete = concrete_graph(watched.tape, watched.recipe.structure);
@@ -67,7 +67,13 @@ Lesson learn(Cache& cache, const std::string& model, Watched watched, bool for_g
   const bool foreseen = test_derivations(cache, watched, sizes);
   const std::optional<uint64_t> code = watched.call.code_entered();
 
-  Lesson lesson{find_confirmed(entries, concrete, sizes), false};
+  Lesson lesson{find_confirmed(entries, concrete, sizes)};
+  if (!lesson.entry && disk != nullptr) {
+    if (auto stored = disk->find(model, TORCH_VERSION, concrete, sizes)) {
+      lesson.entry = std::make_shared<Entry>(*std::move(stored), "it was needed before, and is taken from disk");
+      lesson.from_disk = true;
+    }
+  }
   // An equal tape does not prove that no value was read: only a pass without data does.
   if (!lesson.entry || !code || !lesson.entry->is_vetted_for(*code) ||
       (for_guards_alone && !foreseen)) {
@@ -97,6 +103,7 @@ Lesson learn(Cache& cache, const std::string& model, Watched watched, bool for_g
   } else {
     lesson.entry = cache.add(lesson.entry);
   }
+  if (disk != nullptr) disk->save(lesson.entry->specialization);
   cache.bind(watched.keys.binding,
              std::make_shared<Binding>(signature.state, lesson.entry, std::move(watched.tape),
                                        std::move(watched.recipe)));

@@ -5,12 +5,14 @@
 
 #include "runtime/cache.h"
 #include "runtime/keys.h"
+#include "store/store.h"
 
 namespace polytrace::runtime {
 
 struct Lesson {
   std::shared_ptr<Entry> entry;
-  bool recorded;  // as opposed to confirmed
+  bool recorded = false;  // as opposed to confirmed
+  bool from_disk = false;
 };
 
 struct Watched {
@@ -22,7 +24,7 @@ struct Watched {
 };
 
 // With `for_guards_alone`, also makes sure of guards that can admit the next size unwatched.
-// Throws trace::Refused.
-Lesson learn(Cache& cache, const std::string& model, Watched watched, bool for_guards_alone);
+// `disk` may be null. Throws trace::Refused.
+Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched, bool for_guards_alone);
 
 }  // namespace polytrace::runtime
