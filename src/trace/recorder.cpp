@@ -212,7 +212,9 @@ Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
     }
     const auto known = value_of_.find(tensor.unsafeGetTensorImpl());
     const bool is_known = known != value_of_.end();
-    if (is_known && tape_.values[known->second].describes(tensor) &&
+    // A transposition counts even at sizes where it changes nothing.
+    if (is_known && !node.op.hasTag(at::Tag::inplace_view) &&
+        tape_.values[known->second].describes(tensor) &&
         offsets_[known->second] == tensor.storage_offset() &&
         storage_of_.count(tensor.storage().unsafeGetStorageImpl())) {
       taped.values.push_back(known->second);
