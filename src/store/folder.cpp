@@ -198,13 +198,12 @@ void Folder::rename(const FileName& from, const FileName& to) const {
   }
 }
 
-void Folder::remove(const FileName& name) const {
+bool Folder::remove(const FileName& name) const {
   const std::string text = name.text();
-  if (unlinkat(descriptor_.get(), text.c_str(), 0) == 0 || errno == ENOENT) return;
-  if (errno == EISDIR) {
-    // What a folder under an entry's name holds is not ours, so only an empty one goes.
-    if (unlinkat(descriptor_.get(), text.c_str(), AT_REMOVEDIR) == 0 || errno == ENOTEMPTY) return;
-  }
+  if (unlinkat(descriptor_.get(), text.c_str(), 0) == 0) return true;
+  // What a folder under an entry's name holds is not ours, so only an empty one goes.
+  if (errno == EISDIR && unlinkat(descriptor_.get(), text.c_str(), AT_REMOVEDIR) == 0) return true;
+  if (errno == ENOENT || errno == ENOTEMPTY) return false;
   fail("cannot remove an entry");
 }
 

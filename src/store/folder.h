@@ -67,7 +67,8 @@ class Folder {
   // Marks it as used now, if the folder allows.
   void touch(const FileName& name) const;
   void rename(const FileName& from, const FileName& to) const;
-  void remove(const FileName& name) const;
+  // Whether this call removed it.
+  bool remove(const FileName& name) const;
 
   // Whether it is a temporary file whose writer must have died.
   bool is_abandoned(const FileName& name) const;

@@ -19,17 +19,19 @@ struct Problem {
   bool cleared = false;
 };
 
-// Frees the name of an unusable entry, if the folder allows.
-Problem clear_away(const Folder& folder, const FileName& name, const Damaged& damage) {
+// Frees the name of an unusable entry, if the folder allows. Empty if someone else just did.
+std::optional<Problem> clear_away(const Folder& folder, const FileName& name,
+                                  const Damaged& damage) {
   try {
     if (const auto* newer = dynamic_cast<const NewerFormat*>(&damage)) {
       folder.rename(name, {name.key, name.id, newer->format});
-      return {name, damage.what()};
+      return Problem{name, damage.what()};
     }
-    folder.remove(name);
-    return {name, damage.what(), !folder.status(name)};
+    if (folder.remove(name)) return Problem{name, damage.what(), true};
+    if (!folder.status(name)) return std::nullopt;
+    return Problem{name, damage.what()};
   } catch (const std::system_error&) {
-    return {name, damage.what()};
+    return Problem{name, damage.what()};
   }
 }
 
@@ -39,15 +41,14 @@ std::string topic_of(const std::filesystem::path& folder, const FileName& name) 
 
 void warn_about(const std::filesystem::path& folder, const std::vector<Problem>& problems) {
   if (problems.empty()) return;
-  // One that is gone cannot be reported twice.
   const auto cleared = std::ranges::find_if(problems, &Problem::cleared);
   const Problem& first = cleared != problems.end() ? *cleared : problems.front();
-  std::string message = (first.cleared ? "removed the damaged" : "skipped the") +
-                        (" cache entry " + (folder / first.name.text()).string()) + ": " +
-                        first.cause;
+  std::string message = first.cleared ? "removed the damaged" : "skipped the";
+  message += " cache entry " + (folder / first.name.text()).string() + ": " + first.cause;
   if (problems.size() > 1) {
     message += " (and " + std::to_string(problems.size() - 1) + " more could not be used)";
   }
+  // One that is gone cannot be reported twice.
   if (first.cleared) return log::warn(message);
   warn_once(topic_of(folder, first.name), message);
 }
@@ -96,7 +97,7 @@ std::optional<graph::Specialization> Store::find(const std::string& model,
         found = std::move(entry->specialization);
       }
     } catch (const Damaged& damage) {
-      problems.push_back(clear_away(*folder, name, damage));
+      if (auto problem = clear_away(*folder, name, damage)) problems.push_back(std::move(*problem));
     }
   }
   // Another release's entries matter only where they may be the cause of a miss.

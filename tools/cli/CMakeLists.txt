@@ -1,0 +1,23 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
+
+add_executable(
+  polytrace_cli
+  alignment.cpp
+  catalog.cpp
+  describe.cpp
+  diff.cpp
+  grid.cpp
+  inspect.cpp
+  main.cpp
+  maintain.cpp
+  map.cpp
+  match.cpp
+  shapes.cpp
+  text.cpp)
+polytrace_unity(polytrace_cli)
+set_target_properties(polytrace_cli PROPERTIES OUTPUT_NAME polytrace)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS
+                                                POLYTRACE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(polytrace_cli PRIVATE polytrace_store CLI11::CLI11
+                                            nlohmann_json::nlohmann_json)

@@ -1,0 +1,45 @@
+// What each verb does. They print to standard output and throw what the user should read.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "catalog.h"
+
+namespace polytrace::cli {
+
+enum class Output : uint8_t { Text, Json };
+
+void list(const Catalog& catalog, const std::optional<std::string>& model, Output output);
+void show(const Catalog& catalog, const std::string& id, Output output);
+void stats(const Catalog& catalog, Output output);
+void print_folder(const std::filesystem::path& folder, Output output);
+
+void diff(const Catalog& catalog, const std::string& first, const std::string& second,
+          Output output);
+
+void match(const Catalog& catalog, const std::string& model, const std::vector<std::string>& shapes,
+           Output output);
+
+// An empty string asks for the default.
+struct MapOptions {
+  std::vector<std::string> shapes;
+  std::string input;
+  std::string heights;
+  std::string widths;
+  int64_t step = 1;
+  std::string svg;
+};
+void map(const Catalog& catalog, const std::string& model, const MapOptions& options,
+         Output output);
+
+// Whether nothing is damaged.
+bool verify(const Catalog& catalog, Output output);
+void remove(const Catalog& catalog, const std::vector<std::string>& ids,
+            const std::optional<std::string>& model, Output output);
+void prune(const Catalog& catalog, const std::optional<std::string>& max_size,
+           const std::optional<std::string>& older_than, Output output);
+void clear(const Catalog& catalog, Output output);
+
+}  // namespace polytrace::cli
