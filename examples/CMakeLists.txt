@@ -1,0 +1,13 @@
+add_library(example_models STATIC autoencoder.cpp blocks.cpp unet.cpp)
+polytrace_unity(example_models)
+target_link_libraries(example_models PUBLIC Libtorch::Libtorch)
+# Line tables let each guard name the line of the model that caused it.
+target_compile_options(example_models PRIVATE -g1)
+
+add_executable(denoise denoise.cpp)
+target_link_libraries(denoise PRIVATE example_models polytrace::polytrace)
+
+add_test(NAME denoise_example COMMAND denoise)
+set_tests_properties(
+  denoise_example PROPERTIES ENVIRONMENT POLYTRACE_CACHE_DIR=off PASS_REGULAR_EXPRESSION
+                             "UNetImpl: 10 replays, 0 confirmations, 2 recordings, 0 fallbacks")

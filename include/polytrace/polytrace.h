@@ -35,11 +35,13 @@ class Wrapped {
   template <class... Arguments>
   auto operator()(const Arguments&... arguments) const {
     using Result = std::decay_t<std::invoke_result_t<Callable&, const Arguments&...>>;
+    static_assert(!std::is_void_v<Result>, "a wrapped model must return its result");
     using Tuple = std::tuple<detail::Stored<Arguments>...>;
     const auto body = [&](const c10::IValue& tuple) {
       return c10::IValue(std::apply(*callable_, tuple.to<Tuple>()));
     };
-    return engine_.call(c10::IValue(Tuple(arguments...)), typeid(Tuple), body).template to<Result>();
+    return engine_.call(c10::IValue(Tuple(arguments...)), typeid(Tuple), body)
+        .template to<Result>();
   }
 
   Stats stats() const { return engine_.stats(); }
@@ -73,7 +75,9 @@ auto wrap(Model model, Options options = {},
     return Wrapped(forward, {{}, model._ivalue(), where}, std::move(options));
   } else if constexpr (requires { model->is_training(); }) {
     auto pointer = detail::pointer_to(std::move(model));
-    const auto forward = [pointer](const auto&... arguments) { return pointer->forward(arguments...); };
+    const auto forward = [pointer](const auto&... arguments) {
+      return pointer->forward(arguments...);
+    };
     return Wrapped(forward, {pointer, {}, where}, std::move(options));
   } else {
     return Wrapped(std::move(model), {{}, {}, where}, std::move(options));

@@ -64,7 +64,8 @@ struct Wrapping {
 namespace {
 
 bool is_output(const c10::IValue& leaf) {
-  return (leaf.isTensor() && leaf.toTensor().defined()) || (leaf.isScalar() && !leaf.isComplexDouble());
+  return (leaf.isTensor() && leaf.toTensor().defined()) ||
+         (leaf.isScalar() && !leaf.isComplexDouble());
 }
 
 // The result with a placeholder for each output, so that it keeps no tensor alive.
@@ -130,7 +131,8 @@ class NativeCall final : public runtime::Call {
 
   std::vector<std::string> input_names() override {
     std::vector<std::string> names;
-    for (size_t i = 0; i < signature_.inputs.tensors.size(); ++i) names.push_back(c10::str("input", i));
+    for (size_t i = 0; i < signature_.inputs.tensors.size(); ++i)
+      names.push_back(c10::str("input", i));
     return names;
   }
 
@@ -143,7 +145,8 @@ class NativeCall final : public runtime::Call {
     if (now.fingerprint != state_->fingerprint) throw Refused(Reason::ChangesState, "its own");
     const runtime::Signature after = read_arguments();
     if (after.key != signature_.key ||
-        !std::ranges::equal(after.inputs.tensors, signature_.inputs.tensors, &at::Tensor::is_same)) {
+        !std::ranges::equal(after.inputs.tensors, signature_.inputs.tensors,
+                            &at::Tensor::is_same)) {
       throw Refused(Reason::ChangesState, "it writes to a list or dict among its arguments");
     }
   }
@@ -164,6 +167,9 @@ class NativeCall final : public runtime::Call {
       return take_apart(body_(arguments));
     } catch (const std::exception& error) {
       const std::string_view message = error.what();
+      if (message.starts_with("Cannot access data pointer")) {
+        throw Refused(Reason::ReadsValues, "through a data pointer");
+      }
       throw Refused(Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))));
     }
   }
@@ -186,14 +192,14 @@ class NativeCall final : public runtime::Call {
       if (leaf.isObject()) throw Refused(Reason::UnsupportedArgument, "an object");
       if (leaf.isTensor() && leaf.toTensor().defined()) {
         const at::Tensor& tensor = leaf.toTensor();
-        structure += c10::str('t', position_in(inputs.tensors, tensor, [&](const at::Tensor& known) {
-                                return known.is_same(tensor);
-                              }));
+        structure += c10::str(
+            't', position_in(inputs.tensors, tensor,
+                             [&](const at::Tensor& known) { return known.is_same(tensor); }));
       } else if (leaf.isGenerator()) {
         const at::Generator generator = leaf.toGenerator();
-        structure += c10::str('g', position_in(inputs.generators, generator, [&](const auto& known) {
-                                return known == generator;
-                              }));
+        structure +=
+            c10::str('g', position_in(inputs.generators, generator,
+                                      [&](const auto& known) { return known == generator; }));
       } else {
         api::append_constant(constants, leaf);
       }
@@ -217,7 +223,8 @@ class NativeCall final : public runtime::Call {
 Engine::Engine(Model model, Options options)
     : wrapping_(std::make_shared<Wrapping>(std::move(model), std::move(options))) {}
 
-c10::IValue Engine::call(const c10::IValue& arguments, const std::type_info& types, Body body) const {
+c10::IValue Engine::call(const c10::IValue& arguments, const std::type_info& types,
+                         Body body) const {
   if (wrapping_->disabled) return body(arguments);
   NativeCall call(*wrapping_, arguments, types, body);
   wrapping_->function(call);

@@ -17,9 +17,13 @@ std::string format_line(std::string_view path, int line) {
 #ifdef POLYTRACE_BACKTRACE_HEADER
 namespace {
 
-constexpr std::array<std::string_view, 7> kLibraryFolders{
-    "/ATen/", "/c10/", "/torch/csrc/", "/torch/headeronly/", "/include/c++/", "/include/polytrace/",
-    POLYTRACE_GUARDS_FOLDER};
+constexpr std::array<std::string_view, 7> kLibraryFolders{"/ATen/",
+                                                          "/c10/",
+                                                          "/torch/csrc/",
+                                                          "/torch/headeronly/",
+                                                          "/include/c++/",
+                                                          "/include/polytrace/",
+                                                          POLYTRACE_GUARDS_FOLDER};
 
 int visit_frame(void* found, uintptr_t /*address*/, const char* file, int line,
                 const char* /*function*/) {
@@ -28,8 +32,9 @@ int visit_frame(void* found, uintptr_t /*address*/, const char* file, int line,
   // Past this frame lies the code that calls the model, not the model.
   if (path.ends_with("/polytrace/polytrace.h")) return 1;
   if (path.starts_with(POLYTRACE_SOURCE_FOLDER) ||
-      std::ranges::any_of(kLibraryFolders,
-                          [&](std::string_view folder) { return path.find(folder) != path.npos; })) {
+      std::ranges::any_of(kLibraryFolders, [&](std::string_view folder) {
+        return path.find(folder) != path.npos;
+      })) {
     return 0;
   }
   *static_cast<std::string*>(found) = format_line(path, line);

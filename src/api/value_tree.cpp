@@ -4,7 +4,25 @@
 
 #include <sstream>
 
+#include "trace/proxy.h"
+
 namespace polytrace::api {
+namespace {
+
+// Null for a plain tuple. Also for one from a pass without data, whose copy nobody receives:
+// asking for its type would read its tensors' sizes, and so pin them.
+c10::TupleTypePtr named_type_of(const c10::IValue& tuple) {
+  bool has_data = true;
+  tuple.visit([&](const c10::IValue& item) {
+    if (item.isTensor() && trace::Proxy::of(item.toTensor()) != nullptr) has_data = false;
+    return !has_data;
+  });
+  if (!has_data) return nullptr;
+  c10::TupleTypePtr type = tuple.toTupleRef().type();
+  return type->name() ? type : nullptr;
+}
+
+}  // namespace
 
 c10::IValue map_leaves(const c10::IValue& tree, std::string& structure, trace::Reason reason,
                        c10::function_ref<c10::IValue(const c10::IValue&)> replace) {
@@ -18,9 +36,9 @@ c10::IValue map_leaves(const c10::IValue& tree, std::string& structure, trace::R
     std::vector<c10::IValue> items;
     for (const c10::IValue& item : tree.toTupleRef().elements()) items.push_back(map(item));
     structure += ')';
-    const auto type = tree.toTupleRef().type();
-    return type->name() ? c10::ivalue::Tuple::createNamed(std::move(items), type)
-                        : c10::ivalue::Tuple::create(std::move(items));
+    const auto type = named_type_of(tree);
+    return type ? c10::ivalue::Tuple::createNamed(std::move(items), type)
+                : c10::ivalue::Tuple::create(std::move(items));
   }
   if (tree.isList()) {
     structure += '[';
