@@ -1,0 +1,115 @@
+#include "support.h"
+
+namespace polytrace::store::testing {
+namespace {
+
+using Lookup = InFolder;
+using Eviction = InFolder;
+
+TEST_F(Lookup, AMissMakesNoFolderAndSaysNothing) {
+  EXPECT_EQ(warnings_of([&] { EXPECT_FALSE(finds(store, 4)); }), "");
+  EXPECT_FALSE(fs::exists(folder));
+}
+
+TEST_F(Lookup, FindsAnEntryAtOtherSizesInAMovedFolder) {
+  store.save(sample(4));
+  store.save(sample(5));
+  fs::rename(folder, root / "moved");
+  Store moved(root / "moved");
+  const auto found = moved.find("Net.forward", "2.16.0", sample_graph(100005), {{100005, 30}});
+  EXPECT_EQ(id_of(found.value_or(sample(1))), id_of(sample(5)));
+}
+
+TEST_F(Lookup, NeedsTheModelTheVersionTheGuardsAndTheGraph) {
+  store.save(sample(4));
+  const std::vector<int64_t> sizes{4, 8};
+  graph::Graph edited = sample_graph(4);
+  EXPECT_TRUE(store.find("Net.forward", "2.16.0", edited, sizes));
+  EXPECT_FALSE(store.find("Other.forward", "2.16.0", edited, sizes));
+  EXPECT_FALSE(store.find("Net.forward", "2.17.0", edited, sizes));
+  EXPECT_FALSE(finds(store, 5));
+  edited.operations[2].operands[4].text = "bilinear";
+  EXPECT_FALSE(store.find("Net.forward", "2.16.0", edited, sizes));
+}
+
+TEST_F(Lookup, OpensNoOtherModelsEntries) {
+  store.save(sample(4, "Other.forward"));
+  write_file(files().at(0), "damaged");
+  EXPECT_EQ(warnings_of([&] { EXPECT_FALSE(finds(store, 4)); }), "");
+}
+
+TEST_F(Lookup, SavingAgainOnlyMarksTheUse) {
+  store.save(sample());
+  const fs::path file = file_of(sample());
+  fs::create_hard_link(file, root / "same");
+  const auto earlier = fs::last_write_time(file);
+  store.save(sample());
+  EXPECT_TRUE(fs::equivalent(file, root / "same"));
+  EXPECT_GT(fs::last_write_time(file), earlier);
+}
+
+TEST_F(Lookup, SavingAgainRefillsAClearedFolder) {
+  store.save(sample());
+  fs::remove_all(folder);
+  store.save(sample());
+  EXPECT_TRUE(finds(store, 4));
+}
+
+TEST_F(Lookup, OpensTheCacheOfTheFirstRelease) {
+  fs::create_directory(folder, root);
+  fs::copy(FIXTURES "/cache-format-1", folder);
+  const Folder opened = Folder::create(folder);
+  ASSERT_EQ(opened.entries().size(), 2);
+  for (const File& file : opened.entries()) {
+    const auto known = opened.read(file.name, Folder::Part::Whole).value_or(Entry{}).specialization;
+    ASSERT_EQ(known.model, "Halver.forward");
+    const int64_t side = known.example_sizes[2] + 40;
+    const auto found = store.find(known.model, "2.16.0", *known.graph, {{5, 3, side, side, 5, 3}});
+    EXPECT_EQ(found.value_or(sample()).graph_hash, known.graph_hash);
+  }
+}
+
+TEST_F(Eviction, TakesTheLeastRecentlyUsedAndNothingForeign) {
+  Store three(folder, 3 * entry_size);
+  for (const int rows : {1000, 1001, 1002}) three.save(sample(rows));
+  write_file(folder / "notes.ptrace", std::string(10000, 'n'));
+  EXPECT_TRUE(finds(three, 1000));
+  three.save(sample(1001));
+  three.save(sample(1003));
+  EXPECT_THAT(files(),
+              ::testing::UnorderedElementsAre(file_of(sample(1000)), file_of(sample(1001)),
+                                              file_of(sample(1003)), folder / "notes.ptrace"));
+}
+
+TEST_F(Eviction, KeepsALargeFolderWithinTheLimitInBatches) {
+  const uint64_t limit = 320 * entry_size;
+  Store bounded(folder, limit);
+  int batches = 0;
+  uint64_t before = 0;
+  for (int rows = 1000; rows < 1400; ++rows) {
+    bounded.save(sample(rows));
+    const uint64_t now = bytes_on_disk();
+    ASSERT_LE(now, limit);
+    batches += now <= std::exchange(before, now) ? 1 : 0;
+  }
+  EXPECT_EQ(batches, 4);
+  EXPECT_TRUE(finds(bounded, 1399));
+  EXPECT_FALSE(finds(bounded, 1000));
+}
+
+TEST_F(Eviction, AnEntryOverTheLimitDisplacesNothing) {
+  Store one(folder, entry_size);
+  one.save(sample(1000));
+  EXPECT_THAT(warnings_of([&] { one.save(sample(1000, std::string(100, 'm'))); }),
+              IsOneWarning("POLYTRACE_CACHE_MAX_SIZE"));
+  EXPECT_THAT(files(), ::testing::ElementsAre(file_of(sample(1000))));
+}
+
+TEST_F(Eviction, AnEntryThatCouldNotBeReadIsNotWritten) {
+  EXPECT_THAT(warnings_of([&] { store.save(sample(4, std::string(kMaxEntryBytes, 'm'))); }),
+              IsOneWarning("larger than 16 MiB"));
+  EXPECT_THAT(files(), ::testing::IsEmpty());
+}
+
+}  // namespace
+}  // namespace polytrace::store::testing
