@@ -4,9 +4,7 @@ include(GNUInstallDirs)
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/polytrace")
 
 install(TARGETS polytrace EXPORT polytrace INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-if(TARGET polytrace_cli)
 install(TARGETS polytrace_cli)
-endif()
 install(DIRECTORY include/polytrace TYPE INCLUDE)
 install(EXPORT polytrace NAMESPACE polytrace:: FILE polytraceTargets.cmake
         DESTINATION "${package_folder}")

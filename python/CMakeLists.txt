@@ -30,9 +30,8 @@ install(TARGETS _C polytrace LIBRARY DESTINATION polytrace COMPONENT python EXCL
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_for.py" DESTINATION polytrace
         COMPONENT python EXCLUDE_FROM_ALL)
 add_custom_target(wheel_contents)
-add_dependencies(wheel_contents _C)
-if(SKBUILD AND TARGET polytrace_cli)
-  add_dependencies(wheel_contents polytrace_cli)
+add_dependencies(wheel_contents _C polytrace_cli)
+if(SKBUILD)
   install(TARGETS polytrace_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}"
           COMPONENT python EXCLUDE_FROM_ALL)
 endif()
