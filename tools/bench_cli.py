@@ -12,7 +12,7 @@ import polytrace
 from timing import format_seconds, interleaved_medians
 
 COUNTS = (1_000, 10_000)
-BATCH = 50
+BATCH = 10
 
 
 class OneSize(torch.nn.Module):
@@ -23,7 +23,7 @@ class OneSize(torch.nn.Module):
 
 
 def record_entries(root: Path, count: int) -> list[Path]:
-    """In many small folders, since each recording first tries the model's stored entries."""
+    """A few for each wrapper, because one that never replays stops recording."""
     with torch.no_grad():
         for start in range(0, count, BATCH):
             model = polytrace.wrap(OneSize(), cache_dir=root / str(start))

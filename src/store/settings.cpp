@@ -32,7 +32,7 @@ std::string folded(std::string_view text) {
 }
 
 std::filesystem::path home() {
-  if (const std::string set = environment("HOME"); !set.empty()) return set;
+  if (std::string set = environment("HOME"); !set.empty()) return set;
   passwd account{};
   passwd* found = nullptr;
   std::array<char, 4096> strings{};

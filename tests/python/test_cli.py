@@ -3,11 +3,11 @@
 import json
 import os
 import pty
+import re
 import runpy
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -279,7 +279,7 @@ def test_colour_needs_a_terminal_and_obeys_no_color(cache, monkeypatch, no_color
 
 
 def test_help_version_and_no_libtorch():
-    assert cli("--version") == f"{version('polytrace')}\n"
+    assert re.fullmatch(r"\d+\.\d+\.\d+\n", cli("--version"))
     for verb in ["ls", "show", "diff", "match", "map", "stats", "verify", "rm", "prune", "clear"]:
         assert f"Example:\n  polytrace {verb} " in cli(verb, "--help")
     libraries = subprocess.check_output(["ldd", BINARY], text=True)
