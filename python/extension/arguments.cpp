@@ -49,9 +49,11 @@ std::optional<Tree> Arguments::read_leaf(PyObject* object) {
     return Tree{Kind::Constant, object};
   }
   if (!is_tensor(object)) return std::nullopt;
-  if (!is_plain_tensor(object)) throw trace::Refused(trace::Reason::UnsupportedTensor, "a " + class_name(object));
+  if (!is_plain_tensor(object))
+    throw trace::Refused(trace::Reason::UnsupportedTensor, "a " + class_name(object));
   if (has_attributes(object)) refuse("a tensor with attributes of its own");
-  const auto index = static_cast<uint32_t>(std::ranges::find(tensors_, object, address_of) - tensors_.begin());
+  const auto index =
+      static_cast<uint32_t>(std::ranges::find(tensors_, object, address_of) - tensors_.begin());
   if (index == tensors_.size()) {
     tensors_.push_back(borrow(object));
     signature_.inputs.tensors.push_back(tensor_in(object));
@@ -77,7 +79,8 @@ Tree Arguments::read_constant(PyObject* object, bool by_identity) {
     append_bytes(key, static_cast<int>(PyUnicode_KIND(object)));
     append_text(key, {static_cast<const char*>(PyUnicode_DATA(object)),
                       static_cast<size_t>(PyUnicode_GET_LENGTH(object) * PyUnicode_KIND(object))});
-  } else if (by_identity || PyCode_Check(object) || PyDict_Check(object) || is_torch_singleton(object)) {
+  } else if (by_identity || PyCode_Check(object) || PyDict_Check(object) ||
+             is_torch_singleton(object)) {
     append_address(key, object);
     (by_identity ? roots_ : addressed_).push_back(borrow(object));
   } else if (PyObject_CheckBuffer(object) != 0) {
@@ -97,7 +100,8 @@ void Arguments::note(const Tree& tree, bool closing) {
   append_address(key, tree.object);
   append_address(outline_, tree.object);
   const auto* type = reinterpret_cast<PyTypeObject*>(tree.object);
-  if (type != nullptr && (type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0) roots_.push_back(borrow(tree.object));
+  if (type != nullptr && (type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0)
+    roots_.push_back(borrow(tree.object));
 }
 
 void Arguments::note_contents(const Tree& tree, Contents contents) {
@@ -153,8 +157,10 @@ std::vector<std::string> Arguments::input_names(const std::vector<std::string>& 
   std::vector<std::string> names(tensors_.size());
   const std::vector<Tree>& positional = tree_.items[0].items;
   for (size_t i = 0; i < positional.size(); ++i) {
-    name_inputs(positional[i], i < parameters.size() ? parameters[i] : c10::str("args[", i - parameters.size(), "]"),
-                names);
+    name_inputs(
+        positional[i],
+        i < parameters.size() ? parameters[i] : c10::str("args[", i - parameters.size(), "]"),
+        names);
   }
   name_inputs(tree_.items[1], "", names);
   return names;
@@ -168,15 +174,18 @@ void Arguments::name_inputs(const Tree& tree, const std::string& path,
       const std::string_view key = pairs[i].kind == Kind::Constant ? text_of(pairs[i].object) : "";
       name_inputs(pairs[i], c10::str(path, ".keys[", i / 2, "]"), names);
       name_inputs(pairs[i + 1],
-                  key.empty() ? c10::str(path, "[", i / 2, "]") : c10::str(path, path.empty() ? "" : ".", key),
+                  key.empty() ? c10::str(path, "[", i / 2, "]")
+                              : c10::str(path, path.empty() ? "" : ".", key),
                   names);
     }
   };
   name_pairs(tree.attributes);
-  if (tree.kind == Kind::Mutable && PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(tree.object), &PyDict_Type) != 0) {
+  if (tree.kind == Kind::Mutable &&
+      PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(tree.object), &PyDict_Type) != 0) {
     return name_pairs(tree.items);
   }
-  for (size_t i = 0; i < tree.items.size(); ++i) name_inputs(tree.items[i], c10::str(path, "[", i, "]"), names);
+  for (size_t i = 0; i < tree.items.size(); ++i)
+    name_inputs(tree.items[i], c10::str(path, "[", i, "]"), names);
 }
 
 }  // namespace polytrace::python

@@ -35,7 +35,8 @@ class Arguments final : private TreeReader {
   Tree read_constant(PyObject* object, bool by_identity) override;
   void note(const Tree& tree, bool closing) override;
   void note_contents(const Tree& tree, Contents contents) override;
-  void name_inputs(const Tree& tree, const std::string& path, std::vector<std::string>& names) const;
+  void name_inputs(const Tree& tree, const std::string& path,
+                   std::vector<std::string>& names) const;
 
   py::object call_;
   Tree tree_;

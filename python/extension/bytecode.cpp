@@ -29,7 +29,8 @@ std::vector<Instruction> instructions_with_names(PyCodeObject* code) {
       continue;
     }
     const auto add = [&](int flag_bits, Use use, bool writes) {
-      found.push_back({PyTuple_GET_ITEM(code->co_names, argument >> flag_bits), use, writes, offset});
+      found.push_back(
+          {PyTuple_GET_ITEM(code->co_names, argument >> flag_bits), use, writes, offset});
     };
     if (opcode == LOAD_GLOBAL) add(1, Use::Global, false);
     if (opcode == LOAD_NAME) add(0, Use::Global, false);
@@ -63,11 +64,20 @@ void add_identifiers(PyObject* constants, std::vector<PyObject*>& names) {
 
 }  // namespace
 
-CodeNames::CodeNames(PyCodeObject* code) {
+CodeNames::CodeNames(PyCodeObject* code, PyObject* module_globals) {
   for (const Instruction& instruction : instructions_with_names(code)) {
     if (instruction.use == Use::Global) add_once(globals, instruction.name);
     if (instruction.use == Use::Import) add_once(imports, instruction.name);
     if (instruction.use == Use::Attribute) add_once(attributes, instruction.name);
+  }
+  const auto has = [](const std::vector<PyObject*>& names, std::string_view wanted) {
+    return std::ranges::find(names, wanted, text_of) != names.end();
+  };
+  if (has(globals, "sys") && has(attributes, "modules")) {
+    if (PyObject* own = PyDict_GetItemString(module_globals, "__name__")) imports.push_back(own);
+    for (const py::handle constant : py::handle(code->co_consts)) {
+      if (PyUnicode_Check(constant.ptr())) imports.push_back(constant.ptr());
+    }
   }
   add_identifiers(code->co_consts, attributes);
 }

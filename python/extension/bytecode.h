@@ -8,12 +8,12 @@
 
 namespace polytrace::python {
 
-// All are borrowed from the code object.
+// All are borrowed from the code object or its globals.
 struct CodeNames {
-  explicit CodeNames(PyCodeObject* code);
+  CodeNames(PyCodeObject* code, PyObject* module_globals);
 
   std::vector<PyObject*> globals;
-  std::vector<PyObject*> imports;
+  std::vector<PyObject*> imports;  // with what it may look up in `sys.modules`
   // Attributes, and string constants that `getattr` could use as one.
   std::vector<PyObject*> attributes;
 };

@@ -1,9 +1,10 @@
 #include "checks.h"
 
 #include <algorithm>
-#include <unordered_set>
+#include <set>
 
 #include "torch_objects.h"
+#include "trace/proxy.h"
 
 namespace polytrace::python {
 namespace {
@@ -33,6 +34,18 @@ bool is_private_twin(PyObject* fresh, PyObject* known) {
   if (Py_REFCNT(fresh) != 1 || Py_TYPE(fresh) != Py_TYPE(known)) return false;
   if (PyDict_CheckExact(fresh)) return PyDict_GET_SIZE(fresh) == 0 && PyDict_GET_SIZE(known) == 0;
   return PyList_CheckExact(fresh) && contents_of(fresh).same_as(contents_of(known));
+}
+
+// Whether a symbolic number or a tensor without data is among its items, `depth` levels down.
+bool holds_stand_in(PyObject* object, int depth) {
+  if (object == nullptr) return false;
+  if (is_tensor(object)) return trace::Proxy::of(tensor_in(object)) != nullptr;
+  if (const auto number = number_in(object)) return !trace::number_in(*number);
+  if (depth == 0 || PyType_Check(object) || PyModule_Check(object)) return false;
+  const Contents contents = contents_of(object);
+  const auto inner = [&](const py::object& item) { return holds_stand_in(item.ptr(), depth - 1); };
+  return std::ranges::any_of(contents.items, inner) ||
+         std::ranges::any_of(contents.attributes, inner);
 }
 
 }  // namespace
@@ -79,7 +92,8 @@ void Checks::add_dict(PyObject* dict, Label label, PyTypeObject* owner) {
     return add_empty(dict, reinterpret_cast<PyDictObject*>(dict)->ma_used,
                      owner == nullptr ? label : Label{owner, nullptr});
   }
-  const Span span{static_cast<uint32_t>(items_.size()), static_cast<uint32_t>(2 * PyDict_GET_SIZE(dict))};
+  const Span span{static_cast<uint32_t>(items_.size()),
+                  static_cast<uint32_t>(2 * PyDict_GET_SIZE(dict))};
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
@@ -90,7 +104,8 @@ void Checks::add_dict(PyObject* dict, Label label, PyTypeObject* owner) {
 }
 
 void Checks::add_list(PyObject* list, Label label) {
-  const Span span{static_cast<uint32_t>(items_.size()), static_cast<uint32_t>(PyList_GET_SIZE(list))};
+  const Span span{static_cast<uint32_t>(items_.size()),
+                  static_cast<uint32_t>(PyList_GET_SIZE(list))};
   for (uint32_t i = 0; i < span.size; ++i) items_.push_back(keep(borrow(PyList_GET_ITEM(list, i))));
   lists_.push_back({list, span, label});
 }
@@ -177,10 +192,14 @@ std::optional<Label> Checks::change_in(const Reading& reading) const {
   if (!known.as_members) {
     return same_value(now.ptr(), known.value) ? std::nullopt : std::optional(known.label);
   }
-  std::unordered_set<PyObject*> present;
-  for (const py::handle member : now) present.insert(member.ptr());
-  for (const py::handle member : py::handle(known.value)) {
-    if (!present.contains(member.ptr())) return known.label;
+  const auto pair_at = [](PyObject* tuple, Py_ssize_t i) {
+    return std::pair(PyTuple_GET_ITEM(tuple, i), PyTuple_GET_ITEM(tuple, i + 1));
+  };
+  std::set<std::pair<PyObject*, PyObject*>> present;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(now.ptr()); i += 2)
+    present.insert(pair_at(now.ptr(), i));
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(known.value); i += 2) {
+    if (!present.contains(pair_at(known.value, i))) return known.label;
   }
   return std::nullopt;
 }
@@ -226,25 +245,31 @@ std::vector<py::object> Checks::items_in(Span span) const {
 
 // Works on copies: what it overwrites may have a finalizer, which lets other threads in.
 void Checks::restore() {
+  // With other threads about, a change is known to be the pass's only by what it left there.
+  PyThreadState* first = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  const bool alone = PyThreadState_Next(first) == nullptr;
+  const auto is_ours = [&](PyObject* changed) { return alone || holds_stand_in(changed, 4); };
   for (const Field& field : std::vector(fields_)) {
     const bool is_class = field.value != nullptr && PyType_Check(field.value);
-    if (change_in(field) && !is_class) Py_XSETREF(*field.address, Py_XNewRef(field.value));
+    if (change_in(field) && !is_class && is_ours(*field.address))
+      Py_XSETREF(*field.address, Py_XNewRef(field.value));
   }
   for (Name& name : std::vector(names_)) {
-    if (!change_in(name)) continue;
+    if (!change_in(name) || !is_ours(PyDict_GetItem(name.dict, name.name))) continue;
     checked(name.value != nullptr ? PyDict_SetItem(name.dict, name.name, name.value)
                                   : PyDict_DelItem(name.dict, name.name));
   }
   for (const Empty& empty : std::vector(empties_)) {
-    if (change_in(empty)) set_items(empty_containers_[empty.container].first, {});
+    PyObject* container = empty_containers_[empty.container].first;
+    if (change_in(empty) && is_ours(container)) set_items(container, {});
   }
   for (Dict& dict : std::vector(dicts_)) {
-    if (!change_in(dict)) continue;
+    if (!change_in(dict) || !is_ours(dict.dict)) continue;
     set_items(dict.dict, items_in(dict.items));
     if (dict.owner != nullptr) PyType_Modified(dict.owner);
   }
   for (const List& list : std::vector(lists_)) {
-    if (change_in(list)) set_items(list.list, items_in(list.items));
+    if (change_in(list) && is_ours(list.list)) set_items(list.list, items_in(list.items));
   }
 }
 

@@ -34,14 +34,15 @@ class Checks {
   void add_field(PyObject** address, Label label);
   // One key of a dict, present or not. Returns its value.
   PyObject* add_name(PyObject* dict, PyObject* name);
-  // All keys and values, in order. With `owner`, they are that class's or its instance's attributes.
+  // All keys and values, in order. With `owner`, they are that class's or its instance's
+  // attributes.
   void add_dict(PyObject* dict, Label label, PyTypeObject* owner);
   void add_empty_set(PyObject* set, Label label);
   void add_list(PyObject* list, Label label);
   void add_tensor(PyObject* tensor, Label label);
   // Returns what was read.
   PyObject* add_reading(PyObject* object, Reader read, Label label);
-  // The objects in `members` stay among those that `read` gives.
+  // The keys and values in `members`, which alternate, stay among those that `read` gives.
   void add_membership(PyObject* object, Reader read, py::object members, Label label);
 
   // What is no longer as it was, if anything.

@@ -17,10 +17,15 @@ py::object Engine::call(const py::tuple& args, const py::dict& kwargs) {
   return make_call(*this, args, kwargs);
 }
 
+// A copy, since checking one can let another thread in.
+std::vector<std::shared_ptr<Snapshot>> Engine::snapshots() const {
+  std::vector<std::shared_ptr<Snapshot>> all = recent_;
+  if (unbound_) all.push_back(unbound_);
+  return all;
+}
+
 std::shared_ptr<Snapshot> Engine::find_snapshot(std::string* change) {
-  std::vector<std::shared_ptr<Snapshot>> candidates = recent_;
-  if (unbound_) candidates.push_back(unbound_);
-  for (const auto& snapshot : candidates) {
+  for (const auto& snapshot : snapshots()) {
     if (snapshot->is_bloated()) {
       drop(snapshot);
     } else if (const auto label = snapshot->checks.first_change()) {
@@ -73,15 +78,21 @@ int Engine::traverse(visitproc visit, void* arg) const {
     if (const int stop = snapshot->checks.traverse(visit, arg)) return stop;
   }
   for (const Snapshot* snapshot : {unbound_.get(), given_up_.get()}) {
-    if (const int stop = snapshot == nullptr ? 0 : snapshot->checks.traverse(visit, arg)) return stop;
+    if (const int stop = snapshot == nullptr ? 0 : snapshot->checks.traverse(visit, arg))
+      return stop;
   }
   return 0;
 }
 
+void Engine::release(bool all) {
+  for (const auto& snapshot : snapshots()) {
+    if (all || snapshot->checks.first_change()) drop(snapshot);
+  }
+  if (all || edited_since_refusal()) std::exchange(given_up_, nullptr).reset();
+}
+
 void Engine::clear() {
-  while (!recent_.empty()) drop(std::shared_ptr(recent_.back()));
-  const auto unbound = std::exchange(unbound_, nullptr);
-  const auto given_up = std::exchange(given_up_, nullptr);
+  release(/*all=*/true);
   target = py::none();
 }
 

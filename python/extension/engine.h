@@ -28,6 +28,8 @@ class Engine {
   // when the user has edited the model.
   void give_up(const std::shared_ptr<Snapshot>& snapshot);
   bool edited_since_refusal();
+  // Lets go of the snapshots that no longer hold, or of all, and so of the tensors that they keep.
+  void release(bool all);
 
   // For the garbage collector.
   int traverse(visitproc visit, void* arg) const;
@@ -38,6 +40,7 @@ class Engine {
   runtime::Function function;
 
  private:
+  std::vector<std::shared_ptr<Snapshot>> snapshots() const;
   void drop(const std::shared_ptr<Snapshot>& snapshot);
 
   std::vector<std::shared_ptr<Snapshot>> recent_;  // the most recently used first

@@ -40,19 +40,21 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init([](py::object target, std::string name, std::string source,
                        std::vector<std::string> parameters, bool confirm, bool strict, bool verify,
                        bool exact, std::optional<std::string> cache_dir) {
-             return std::make_unique<Engine>(std::move(target), std::move(name), std::move(source),
-                                             std::move(parameters),
-                                             Options{confirm, strict, verify, exact, std::move(cache_dir)});
+             return std::make_unique<Engine>(
+                 std::move(target), std::move(name), std::move(source), std::move(parameters),
+                 Options{confirm, strict, verify, exact, std::move(cache_dir)});
            }),
            py::arg("target"), py::arg("name"), py::arg("source"), py::arg("parameters"),
            py::arg("confirm"), py::arg("strict"), py::arg("verify"), py::arg("exact"),
- py::arg("cache_dir"))
+           py::arg("cache_dir"))
       .def("call", &Engine::call)
+      .def("release", &Engine::release, py::arg("all"))
       .def("state_holds", [](Engine& engine) { return engine.find_snapshot() != nullptr; })
       .def("counts",
            [](const Engine& engine) {
              const Stats stats = engine.function.stats();
-             return std::tuple(stats.replays, stats.confirmations, stats.recordings, stats.fallbacks, stats.disk_hits);
+             return std::tuple(stats.replays, stats.confirmations, stats.recordings,
+                               stats.fallbacks, stats.disk_hits);
            })
       .def("graphs", [](const Engine& engine) { return engine.function.graph_hashes(); })
       .def("explain", [](const Engine& engine) { return engine.function.explain(); });

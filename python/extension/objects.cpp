@@ -13,7 +13,8 @@ namespace {
 // Every class made by a `class` statement shares one traversal function.
 bool is_python_class(const PyTypeObject* type) {
   static const traverseproc shared = [] {
-    const py::object sample = py::handle(as_object(&PyType_Type))("Sample", py::tuple(), py::dict());
+    const py::object sample =
+        py::handle(as_object(&PyType_Type))("Sample", py::tuple(), py::dict());
     return reinterpret_cast<PyTypeObject*>(sample.ptr())->tp_traverse;
   }();
   return type->tp_traverse == shared && (type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) == 0;
@@ -82,8 +83,8 @@ std::vector<std::pair<const char*, PyObject**>> slots_of(PyObject* object) {
   for (PyTypeObject* type = Py_TYPE(object); is_python_class(type); type = type->tp_base) {
     for (Py_ssize_t i = 0; i < Py_SIZE(type); ++i) {
       const PyMemberDef& member = type->tp_members[i];
-      slots.emplace_back(member.name,
-                         reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + member.offset));
+      slots.emplace_back(member.name, reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) +
+                                                                   member.offset));
     }
   }
   return slots;
@@ -105,7 +106,8 @@ bool same_value(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (a == nullptr || b == nullptr || Py_TYPE(a) != Py_TYPE(b)) return false;
   if (PyFloat_CheckExact(a)) {
-    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a)) == std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
+    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a)) ==
+           std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
   }
   if (PyLong_CheckExact(a) || PyUnicode_CheckExact(a) || PyBytes_CheckExact(a) || device_in(a)) {
     return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
@@ -114,7 +116,8 @@ bool same_value(PyObject* a, PyObject* b) {
     return PyMethod_GET_SELF(a) == PyMethod_GET_SELF(b) &&
            PyMethod_GET_FUNCTION(a) == PyMethod_GET_FUNCTION(b);
   }
-  if (!PyTuple_Check(a) || instance_dict(a) || PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return false;
+  if (!PyTuple_Check(a) || instance_dict(a) || PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b))
+    return false;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i) {
     if (!same_value(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i))) return false;
   }
@@ -162,7 +165,8 @@ void set_items(PyObject* object, const std::vector<py::object>& items) {
     const bool ordered = PyODict_Check(object);
     py::handle(as_object(ordered ? &PyODict_Type : &PyDict_Type)).attr("clear")(py::handle(object));
     for (size_t i = 0; i < items.size(); i += 2) {
-      checked((ordered ? PyODict_SetItem : PyDict_SetItem)(object, items[i].ptr(), items[i + 1].ptr()));
+      checked(
+          (ordered ? PyODict_SetItem : PyDict_SetItem)(object, items[i].ptr(), items[i + 1].ptr()));
     }
   }
 }

@@ -26,6 +26,8 @@ bool is_any_of(PyObject* object, py::handle classes) {
 struct Policy {
   py::handle purity_of = lookup("purity_of");
   py::handle name_of_builtin = lookup("name_of_builtin");
+  py::handle setting_behind = lookup("setting_behind");
+  py::handle is_pure_script = lookup("is_pure_script");
   py::handle holder_of = lookup("holder_of");
   py::handle kind_of_code = lookup("kind_of_code");
   py::handle is_library = lookup("is_library");
@@ -65,6 +67,14 @@ std::string name_of_builtin(PyObject* function) {
   return loaded->name_of_builtin(py::handle(function)).cast<std::string>();
 }
 
+py::object setting_behind(PyObject* function) {
+  return loaded->setting_behind(py::handle(function));
+}
+
+bool is_pure_script(PyObject* function) {
+  return loaded->is_pure_script(py::handle(function)).cast<bool>();
+}
+
 Holder holder_of(PyTypeObject* native) {
   if (const auto known = loaded->holders.find(native); known != loaded->holders.end()) {
     return known->second;
@@ -87,7 +97,8 @@ bool is_library(PyObject* module_name) {
 
 bool is_fixed_class(PyObject* type) {
   const auto flags = reinterpret_cast<PyTypeObject*>(type)->tp_flags;
-  return (flags & Py_TPFLAGS_IMMUTABLETYPE) != 0 || loaded->is_fixed_class(py::handle(type)).cast<bool>();
+  return (flags & Py_TPFLAGS_IMMUTABLETYPE) != 0 ||
+         loaded->is_fixed_class(py::handle(type)).cast<bool>();
 }
 
 bool is_opaque(PyObject* object) { return is_any_of(object, loaded->opaque); }

@@ -9,9 +9,19 @@
 namespace polytrace::python::policy {
 
 // The numbers are those of the enums of the same names in _policy.py.
-enum class Purity : uint8_t { Pure, Impure, ReadsValues, Setting };
-enum class Holder : uint8_t { Leaf, Frozen, Referents, Memo, ThreadLocal, Bytes, Scalar, Unguardable };
-enum class Code : uint8_t { Model, Trusted, Import, Output };
+enum class Purity : uint8_t { Pure, Impure, ReadsValues, Setting, Address };
+enum class Holder : uint8_t {
+  Leaf,
+  Frozen,
+  Referents,
+  Memo,
+  ThreadLocal,
+  Bytes,
+  Scalar,
+  Unguardable,
+  Script
+};
+enum class Code : uint8_t { Model, Trusted, Import, Output, Compiled };
 
 // Called once, as the extension is imported.
 void load();
@@ -19,6 +29,8 @@ void load();
 // For a built-in function or method.
 Purity purity_of(PyObject* function);
 std::string name_of_builtin(PyObject* function);
+py::object setting_behind(PyObject* function);
+bool is_pure_script(PyObject* function);
 // For an instance of a type written in C that polytrace has no code of its own for.
 Holder holder_of(PyTypeObject* native);
 Code kind_of_code(PyCodeObject* code, PyObject* globals);

@@ -15,7 +15,8 @@ using trace::Reason;
 using trace::Refused;
 
 py::object invoke(const py::object& target, const py::object& call) {
-  return checked(PyObject_Call(target.ptr(), PyTuple_GET_ITEM(call.ptr(), 0), PyTuple_GET_ITEM(call.ptr(), 1)));
+  return checked(PyObject_Call(target.ptr(), PyTuple_GET_ITEM(call.ptr(), 0),
+                               PyTuple_GET_ITEM(call.ptr(), 1)));
 }
 
 // Where the model's own code was when it raised.
@@ -77,7 +78,9 @@ class PythonCall final : public runtime::Call {
     return arguments_->signature();
   }
 
-  std::vector<std::string> input_names() override { return arguments_->input_names(engine_.parameters); }
+  std::vector<std::string> input_names() override {
+    return arguments_->input_names(engine_.parameters);
+  }
 
   bool edited_since_refusal() override { return !snapshot_ && engine_.edited_since_refusal(); }
 
@@ -95,7 +98,8 @@ class PythonCall final : public runtime::Call {
   void check_purity(const std::optional<trace::Refusal>& found) override {
     std::optional<trace::Refusal> refusal = found ? found : findings_.refusal;
     if (const auto label = snapshot_->checks.first_change()) {
-      if (!refusal) refusal = {Reason::ChangesState, label->text(), snapshot_->line_changing(*label)};
+      if (!refusal)
+        refusal = {Reason::ChangesState, label->text(), snapshot_->line_changing(*label)};
       engine_.give_up(snapshot_);
     }
     if (refusal) throw Refused(*refusal);
@@ -123,7 +127,8 @@ class PythonCall final : public runtime::Call {
         throw;
       }
       const std::string_view message = error.what();
-      failure = {Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))), line_of(error)};
+      failure = {Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))),
+                 line_of(error)};
     }
     // A size may have been stored, for one: as a plain number it was no change.
     if (const auto label = snapshot_->checks.first_change()) {

@@ -5,6 +5,8 @@
 
 #include <deque>
 #include <optional>
+#include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "checks.h"
@@ -26,7 +28,9 @@ class Snapshot {
   void add_root(PyObject* object);
   // Guards what a function is about to read. Called before its first line runs.
   policy::Code enter(PyCodeObject* code, PyObject* globals);
-  // Guards the answer of a function that reports a global setting.
+  // Guards a module that the running code has been handed.
+  void add_module(PyObject* module);
+  // Guards the global setting that a built-in function depends on.
   void add_setting(PyObject* getter);
   // Each picks up what has appeared since the last look.
   void catch_up_with_imports();
@@ -65,10 +69,11 @@ class Snapshot {
   struct Memo {
     PyObject* function;
     Label label;
-    ska::flat_hash_set<PyObject*> known;
+    std::set<std::pair<PyObject*, PyObject*>> known;
   };
 
   void reach(PyObject* object, Label label);
+  void reach_module(PyObject* module, Label label);
   void drain();
   void visit(PyObject* object, Label label);
   void visit_attributes(PyObject* object, Label label);

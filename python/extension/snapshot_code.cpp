@@ -10,13 +10,17 @@ namespace polytrace::python {
 namespace {
 
 // Attributes of a tensor that change unseen and that no guard covers.
-constexpr std::array<std::string_view, 4> kUnguardedAttributes{"_version", "grad", "_base", "_cdata"};
+constexpr std::array<std::string_view, 4> kUnguardedAttributes{"_version", "grad", "_base",
+                                                               "_cdata"};
 
-PyFunctionObject& function_in(PyObject* object) { return *reinterpret_cast<PyFunctionObject*>(object); }
+PyFunctionObject& function_in(PyObject* object) {
+  return *reinterpret_cast<PyFunctionObject*>(object);
+}
 
 // The modules that importing `name` could mean, at any depth of a relative import.
 std::vector<std::string> import_candidates(std::string_view name, PyObject* globals) {
-  std::vector<std::string> candidates{std::string(name), std::string(name.substr(0, name.find('.')))};
+  std::vector<std::string> candidates{std::string(name),
+                                      std::string(name.substr(0, name.find('.')))};
   std::string_view package = text_of(PyDict_GetItemString(globals, "__package__"));
   while (!package.empty()) {
     candidates.push_back(std::string(package) + (name.empty() ? "" : ".") + std::string(name));
@@ -81,7 +85,7 @@ policy::Code Snapshot::enter(PyCodeObject* code, PyObject* globals) {
 
 void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
   entered_.push_back(code);
-  const CodeNames names(code);
+  const CodeNames names(code, globals);
   for (PyObject* name : names.globals) {
     PyObject* value = guard_name(globals, name);
     if (value == nullptr) value = guard_name(PyEval_GetBuiltins(), name);
@@ -93,10 +97,13 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
   }
   const bool is_library = policy::is_library(PyDict_GetItemString(globals, "__name__"));
   for (PyObject* name : names.attributes) {
-    if (!is_library && std::ranges::find(kUnguardedAttributes, text_of(name)) != kUnguardedAttributes.end()) {
-      if (const int line = line_using(code, name, /*or_reads=*/true); line != 0 && !refusal_) {
+    if (!is_library &&
+        std::ranges::find(kUnguardedAttributes, text_of(name)) != kUnguardedAttributes.end()) {
+      // `getattr(t, "_version")` has no line that uses the name, and "grad" is too common a string.
+      const int line = line_using(code, name, /*or_reads=*/true);
+      if ((line != 0 || text_of(name) == "_version") && !refusal_) {
         refusal_ = {trace::Reason::UnguardableState, c10::str("a tensor's `", text_of(name), "`"),
-                    format_line(code, line)};
+                    format_line(code, std::max(line, code->co_firstlineno))};
       }
     }
     if (!attribute_name_set_.insert(name).second) continue;
@@ -106,7 +113,7 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
 }
 
 void Snapshot::resolve_imports(PyCodeObject* code, PyObject* globals) {
-  const CodeNames names(code);
+  const CodeNames names(code, globals);
   PyObject* modules = PyImport_GetModuleDict();
   for (PyObject* name : names.imports) {
     for (const std::string& candidate : import_candidates(text_of(name), globals)) {
@@ -123,14 +130,27 @@ void Snapshot::catch_up_with_imports() {
   drain();
 }
 
+void Snapshot::add_module(PyObject* module) {
+  reach_module(module, {});
+  drain();
+}
+
+// The libraries' modules are large, and only the code that names one is taken to use it.
+void Snapshot::reach_module(PyObject* module, Label label) {
+  if (!PyModule_CheckExact(module) ||
+      !policy::is_library(PyDict_GetItemString(PyModule_GetDict(module), "__name__"))) {
+    reach(module, label);
+  }
+}
+
 PyObject* Snapshot::guard_name(PyObject* dict, PyObject* name) {
   if (!namespaces_[dict].names.insert(name).second) return PyDict_GetItem(dict, name);
   PyObject* value = checks.add_name(dict, name);
-  // The libraries' modules are large, and only the code that names one is taken to use it.
-  const bool is_library_module =
-      value != nullptr && PyModule_CheckExact(value) &&
-      policy::is_library(PyDict_GetItemString(PyModule_GetDict(value), "__name__"));
-  if (!is_library_module) reach(value, {nullptr, name});
+  if (value != nullptr && PyModule_Check(value)) {
+    reach_module(value, {nullptr, name});
+  } else {
+    reach(value, {nullptr, name});
+  }
   return value;
 }
 
@@ -143,7 +163,8 @@ void Snapshot::follow_module(PyObject* module, const std::vector<PyObject*>& att
     for (PyObject* name : attributes) {
       if (is_library && PyDict_GetItem(dict, name) == nullptr) continue;
       PyObject* value = guard_name(dict, name);
-      if (value != nullptr && PyModule_Check(value) && std::ranges::find(modules, value) == modules.end()) {
+      if (value != nullptr && PyModule_Check(value) &&
+          std::ranges::find(modules, value) == modules.end()) {
         modules.push_back(value);
       }
     }
@@ -154,7 +175,8 @@ void Snapshot::follow_module_everywhere(PyObject* module) {
   reach(as_object(Py_TYPE(module)), {});
   open_modules_.push_back(module);
   guard_if_present(module, checked(PyUnicode_InternFromString("__getattr__")).ptr());
-  for (size_t i = 0; i < attribute_names_.size(); ++i) guard_if_present(module, attribute_names_[i]);
+  for (size_t i = 0; i < attribute_names_.size(); ++i)
+    guard_if_present(module, attribute_names_[i]);
 }
 
 // A module of the user's may gain the attribute later, and that must show too.
@@ -162,7 +184,8 @@ void Snapshot::guard_if_present(PyObject* module, PyObject* name) {
   PyObject* dict = PyModule_GetDict(module);
   if (text_of(name) == "__dict__" || text_of(name) == "__builtins__") return;
   ModuleRecord& record = namespaces_[dict];
-  if (!record.is_library) record.is_library = policy::is_library(PyDict_GetItemString(dict, "__name__"));
+  if (!record.is_library)
+    record.is_library = policy::is_library(PyDict_GetItemString(dict, "__name__"));
   if (!*record.is_library || PyDict_GetItem(dict, name) != nullptr) guard_name(dict, name);
 }
 

@@ -24,15 +24,16 @@ bool is_atom(PyObject* object) {
 bool is_special_name(PyObject* name) { return text_of(name).starts_with("__"); }
 
 bool is_code_of_a_class(PyObject* value) {
-  return PyFunction_Check(value) || PyObject_TypeCheck(value, &PyProperty_Type) ||
-         PyObject_TypeCheck(value, &PyStaticMethod_Type) || PyObject_TypeCheck(value, &PyClassMethod_Type);
+  const PyTypeObject* type = Py_TYPE(value);
+  return (type->tp_call != nullptr || type->tp_descr_get != nullptr) && !PyType_Check(value);
 }
 
 py::object read_order(PyObject* dict) { return py::tuple(checked(PyODict_Type.tp_iter(dict))); }
 py::object read_members(PyObject* set) { return py::tuple(checked(PySet_Type.tp_iter(set))); }
-py::object read_target(PyObject* weak) { return checked(_PyWeakref_RefType.tp_call(weak, py::tuple().ptr(), nullptr)); }
+py::object read_target(PyObject* weak) {
+  return checked(_PyWeakref_RefType.tp_call(weak, py::tuple().ptr(), nullptr));
+}
 py::object read_thread_dict(PyObject* local) { return py::handle(local).attr("__dict__"); }
-py::object read_setting(PyObject* getter) { return py::handle(getter)(); }
 
 py::object read_context(PyObject* variable) {
   PyObject* value = nullptr;
@@ -42,21 +43,32 @@ py::object read_context(PyObject* variable) {
 
 py::object read_bytes(PyObject* array) {
   const py::memoryview view(borrow(array));
+  if (view.attr("format").contains("O")) {
+    PyErr_SetString(PyExc_TypeError, "an array of objects");
+    throw py::error_already_set();
+  }
   return py::make_tuple(view.attr("format"), view.attr("shape"), view.attr("tobytes")());
 }
 
-// The results that a memoized function holds, with their keys.
+// A memoized function's keys and results, alternating. An unbounded one has them in a dict; a
+// bounded one shows the collector each key and result, followed by the class of their link.
 py::object read_memo(PyObject* memo) {
   py::list held;
   const py::object own = instance_dict(memo);
-  for (const py::handle item : referents_of(memo)) {
-    if (!PyDict_CheckExact(item.ptr())) {
-      held.append(item);
-    } else if (!item.is(own)) {
-      for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(item)) held.append(value);
+  const auto parts = py::tuple(referents_of(memo));
+  const bool bounded = !py::handle(memo).attr("cache_info")().attr("maxsize").is_none();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    PyObject* part = parts[i].ptr();
+    if (bounded && i >= 2 && PyType_Check(part) &&
+        std::string_view(reinterpret_cast<PyTypeObject*>(part)->tp_name)
+            .ends_with("_lru_list_elem")) {
+      held.append(parts[i - 2]);
+      held.append(parts[i - 1]);
+    } else if (!bounded && PyDict_CheckExact(part) && part != own.ptr()) {
+      for (const py::object& item : contents_of(part).items) held.append(item);
     }
   }
-  return held;
+  return py::tuple(held);
 }
 
 }  // namespace
@@ -72,7 +84,7 @@ void Snapshot::add_root(PyObject* object) {
 
 void Snapshot::add_setting(PyObject* getter) {
   if (!held_.insert(getter).second) return;
-  checks.add_reading(checks.keep(borrow(getter)), read_setting,
+  checks.add_reading(checks.keep(borrow(getter)), policy::setting_behind,
                      {nullptr, checks.keep(py::handle(getter).attr("__name__"))});
 }
 
@@ -137,7 +149,8 @@ void Snapshot::visit(PyObject* object, Label label) {
     visit_dict(object, label, nullptr);
   } else if (PyList_Check(object)) {
     checks.add_list(object, label);
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(object); ++i) reach(PyList_GET_ITEM(object, i), label);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(object); ++i)
+      reach(PyList_GET_ITEM(object, i), label);
   } else if (PyTuple_Check(object)) {
     reach_items(object, label);
   } else if (PyFrozenSet_Check(object)) {
@@ -187,7 +200,8 @@ void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner) {
   for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
     reach(key, label);
     // A module keeps its tensors and children in tables, under their attribute names.
-    const bool is_table = owner == nullptr && PyUnicode_Check(key) && text_of(label.name).starts_with('_');
+    const bool is_table =
+        owner == nullptr && PyUnicode_Check(key) && text_of(label.name).starts_with('_');
     reach(value, owner != nullptr || is_table ? Label{is_table ? label.owner : owner, key} : label);
   }
 }
@@ -219,6 +233,8 @@ void Snapshot::visit_tensor(PyObject* object, Label label) {
 
 // What a logger prints is a side effect, so whether it prints is state.
 void Snapshot::visit_logger(PyObject* logger) {
+  guard_name(instance_dict(py::handle(logger).attr("manager").ptr()).ptr(),
+             checked(PyUnicode_InternFromString("_disable")).ptr());
   for (py::object at = borrow(logger); !at.is_none(); at = at.attr("parent")) {
     const py::object dict = instance_dict(at.ptr());
     for (const char* name : {"level", "disabled"}) {
@@ -232,8 +248,10 @@ void Snapshot::visit_native(PyObject* object, Label label) {
     storages_and_generators_.insert(generator_in(object).unsafeGetGeneratorImpl());
     return;
   }
-  if (PyContextVar_CheckExact(object)) return reach(checks.add_reading(object, read_context, label), label);
-  if (PyWeakref_CheckRef(object)) return reach(checks.add_reading(object, read_target, label), label);
+  if (PyContextVar_CheckExact(object))
+    return reach(checks.add_reading(object, read_context, label), label);
+  if (PyWeakref_CheckRef(object))
+    return reach(checks.add_reading(object, read_target, label), label);
   if (PyCFunction_Check(object)) {
     PyObject* self = PyCFunction_GET_SELF(object);
     if (self != nullptr && !PyModule_Check(self)) reach(self, label);
@@ -242,7 +260,8 @@ void Snapshot::visit_native(PyObject* object, Label label) {
   if (policy::is_partial(object)) {
     // C calls it directly, unseen by the profile hook.
     const py::object callee = py::handle(object).attr("func");
-    if (PyCFunction_Check(callee.ptr()) && policy::purity_of(callee.ptr()) != policy::Purity::Pure) {
+    if (PyCFunction_Check(callee.ptr()) &&
+        policy::purity_of(callee.ptr()) != policy::Purity::Pure) {
       refuse(label.text() + " calls " + policy::name_of_builtin(callee.ptr()));
     }
   }
@@ -265,6 +284,9 @@ void Snapshot::visit_native(PyObject* object, Label label) {
         return;
       }
       return refuse(c10::str(label.text(), ", an array of over ", kMostArrayBytes >> 20, " MiB"));
+    case Holder::Script:
+      if (policy::is_pure_script(object)) return;
+      [[fallthrough]];
     case Holder::Unguardable:
       return refuse(label.text() + ", a " + class_name(object));
   }
@@ -276,12 +298,14 @@ void Snapshot::visit_memo(size_t index) {
   PyObject* const function = memos_[index].function;
   const Label label = memos_[index].label;
   py::list fresh;
-  for (const py::handle item : read_memo(function)) {
-    if (!memos_[index].known.insert(item.ptr()).second) continue;
-    reach(checks.keep(borrow(item.ptr())), label);
-    if (!PyFunction_Check(item.ptr()) && !PyType_Check(item.ptr())) fresh.append(item);
+  const auto held = py::tuple(read_memo(function));
+  for (size_t i = 0; i < held.size(); i += 2) {
+    if (!memos_[index].known.emplace(held[i].ptr(), held[i + 1].ptr()).second) continue;
+    reach(held[i + 1].ptr(), label);
+    fresh.append(held[i]);
+    fresh.append(held[i + 1]);
   }
-  if (!fresh.empty()) checks.add_membership(function, read_memo, std::move(fresh), label);
+  if (!fresh.empty()) checks.add_membership(function, read_memo, py::tuple(fresh), label);
 }
 
 void Snapshot::catch_up_with_memos() {

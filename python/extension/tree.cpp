@@ -28,8 +28,8 @@ bool is_made_once(PyObject* function) {
          std::string_view::npos;
 }
 
-std::vector<py::object> build_all(const std::vector<Tree>& trees, std::span<const py::object> leaves,
-                                  Containers& containers) {
+std::vector<py::object> build_all(const std::vector<Tree>& trees,
+                                  std::span<const py::object> leaves, Containers& containers) {
   std::vector<py::object> objects;
   objects.reserve(trees.size());
   for (const Tree& tree : trees) objects.push_back(build(tree, leaves, containers));
@@ -92,7 +92,8 @@ py::object build(const Tree& tree, std::span<const py::object> leaves, Container
   } else {
     made = py::handle(tree.object)(*to_tuple(items));
   }
-  if (!tree.attributes.empty()) set_attributes(made.ptr(), build_all(tree.attributes, leaves, containers));
+  if (!tree.attributes.empty())
+    set_attributes(made.ptr(), build_all(tree.attributes, leaves, containers));
   return made;
 }
 
@@ -133,11 +134,15 @@ Tree TreeReader::read(PyObject* object) {
 Tree TreeReader::read_container(PyObject* object) {
   PyTypeObject* const native = native_base(Py_TYPE(object));
   Tree tree{Kind::Mutable, as_object(Py_TYPE(object))};
-  const bool is_builtin = native == &PyList_Type || native == &PyDict_Type || native == &PySet_Type ||
-                          native == &PyODict_Type || native == &PyCell_Type;
+  const bool is_builtin = native == &PyList_Type || native == &PyDict_Type ||
+                          native == &PySet_Type || native == &PyODict_Type ||
+                          native == &PyCell_Type;
   Contents contents;
-  if (!is_builtin && (policy::is_guarded_by_identity(object) || policy::is_opaque(object) ||
-                      (PyFunction_Check(object) && is_made_once(object)))) {
+  // A copy of an object with `__del__` would let go of what the original still holds.
+  const bool finalizes = Py_TYPE(object)->tp_finalize != native->tp_finalize;
+  if (finalizes ||
+      (!is_builtin && (policy::is_guarded_by_identity(object) || policy::is_opaque(object) ||
+                       (PyFunction_Check(object) && is_made_once(object))))) {
     return read_constant(object, /*by_identity=*/true);
   }
   if (is_builtin || policy::is_plain_base(native)) {

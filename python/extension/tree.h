@@ -47,7 +47,8 @@ class TreeReader {
   virtual ~TreeReader() = default;
 
  protected:
-  TreeReader(const Snapshot* snapshot, trace::Reason reason) : snapshot_(snapshot), reason_(reason) {}
+  TreeReader(const Snapshot* snapshot, trace::Reason reason)
+      : snapshot_(snapshot), reason_(reason) {}
 
   Tree read(PyObject* object);
   void read_contents(const Contents& contents, Tree& tree);

@@ -82,6 +82,10 @@ int Watch::on_event(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObj
     }
     if (watch->findings_.refusal || Interception::hidden()) return 0;
     if (event == PyTrace_CALL) watch->on_call(frame);
+    // As `importlib.import_module` does.
+    if (event == PyTrace_RETURN && argument != nullptr && PyModule_Check(argument)) {
+      watch->snapshot_.add_module(argument);
+    }
     if (event == PyTrace_C_CALL) watch->on_builtin(frame, argument);
   } catch (py::error_already_set& error) {
     watch->findings_.refusal = {Reason::InternalError, error.what(), {}};
@@ -112,6 +116,8 @@ void Watch::on_call(PyFrameObject* frame) {
     Interception::pause();
   } else if (known->second.second == Code::Output) {
     refuse(Reason::ImpureCall, "it logs or warns");
+  } else if (known->second.second == Code::Compiled) {
+    refuse(Reason::ForeignMode, "a part of the model is under torch.compile");
   }
 }
 
@@ -124,6 +130,10 @@ void Watch::on_builtin(PyFrameObject* frame, PyObject* function) {
   const auto caller = entered_.find(code_of(frame));
   if (caller != entered_.end() && caller->second.second != Code::Model) return;
   if (purity == Purity::Setting) return snapshot_.add_setting(function);
+  if (purity == Purity::Address &&
+      policy::is_library(PyDict_GetItemString(globals_of(frame), "__name__"))) {
+    return;
+  }
   refuse(Reason::ImpureCall, policy::name_of_builtin(function));
 }
 

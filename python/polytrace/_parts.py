@@ -1,11 +1,13 @@
 """Finds the parts of a model or a pipeline, and puts wrappers into them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ._wrapper import ClassMethod, Options, Wrapper
+
+_OVERRIDES = ("__getstate__", "_replicate_for_data_parallel", "_apply")
 
 
 class Installation:
@@ -29,7 +31,7 @@ class Installation:
             target = attributes.get(slot) or ClassMethod(model, name)
             attributes[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options)
             self.wrappers.append(attributes[slot])
-        attributes["__getstate__"] = self
+        attributes.update(zip(_OVERRIDES, (self, self._replicate, self._apply), strict=True))
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Installation | None":
@@ -39,6 +41,24 @@ class Installation:
     def __call__(self) -> Any:
         state = type(self.model).__getstate__(self.model)  # type: ignore[no-untyped-call]
         return self._without_wrappers(state) if isinstance(state, dict) else state
+
+    def _replicate(self) -> torch.nn.Module:
+        """DataParallel copies the attributes as they are, and its replica must not run this model."""
+        replica = type(self.model)._replicate_for_data_parallel(self.model)
+        replica.__dict__ = self._without_wrappers(vars(replica))
+        return cast(torch.nn.Module, replica)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """`to` and its kin may replace the parameters, and the old ones must not be kept alive."""
+        engines = [wrapper.engine for wrapper in self.wrappers if wrapper.engine]
+        if torch.__future__.get_swap_module_params_on_conversion():
+            for engine in engines:
+                engine.release(all=True)  # swapping refuses a tensor that is held elsewhere
+        try:
+            return type(self.model)._apply(self.model, *args, **kwargs)
+        finally:
+            for engine in engines:
+                engine.release(all=False)
 
     def remove(self) -> None:
         attributes = vars(self.model)
@@ -53,7 +73,7 @@ class Installation:
         plain = {}
         for name, value in attributes.items():
             if not any(value is wrapper for wrapper in self.wrappers):
-                if value is not self:
+                if name not in _OVERRIDES:
                     plain[name] = value
             elif not (isinstance(value.target, ClassMethod) and value.target.name == name):
                 plain[name] = value.__wrapped__

@@ -13,6 +13,7 @@ import logging
 import sys
 import types
 import typing
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -24,7 +25,8 @@ class Purity(enum.IntEnum):
     PURE = 0  # it touches only its arguments, or dispatches operations that are taped
     IMPURE = 1
     READS_VALUES = 2
-    SETTING = 3  # it takes no arguments and reports a global setting, which is then guarded
+    SETTING = 3  # it is pure given a global setting, which is then guarded
+    ADDRESS = 4  # `id`, which is pure only in a library: a model's cache may be keyed by it
 
 
 class Holder(enum.IntEnum):
@@ -38,6 +40,7 @@ class Holder(enum.IntEnum):
     BYTES = 5
     SCALAR = 6  # immutable, and compared by its bytes
     UNGUARDABLE = 7
+    SCRIPT = 8
 
 
 class Code(enum.IntEnum):
@@ -47,6 +50,7 @@ class Code(enum.IntEnum):
     TRUSTED = 1
     IMPORT = 2  # nothing is watched until it returns
     OUTPUT = 3  # a message is being printed
+    COMPILED = 4  # torch.compile is taking over
 
 
 def _words(text: str) -> frozenset[str]:
@@ -75,14 +79,21 @@ NAMESPACE_CLASS = types.SimpleNamespace
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "polytrace"}
 _TRUSTED_MODULES = _words(
-    """abc _py_abc collections collections.abc _collections_abc contextlib copy copyreg dataclasses
+    """abc _py_abc collections collections.abc _collections_abc copy copyreg dataclasses
     enum functools importlib importlib._bootstrap importlib._bootstrap_external importlib.util
     _frozen_importlib inspect logging re re._compiler re._parser typing warnings _py_warnings
-    torch._ops"""
+    torch._ops torch._dynamo.eval_frame"""
 )
 
+_SPECIAL_CODE = {
+    "_find_and_load": Code.IMPORT,
+    "_log": Code.OUTPUT,
+    "_showwarnmsg": Code.OUTPUT,
+    "compile_wrapper": Code.COMPILED,
+}
+
 _PURE_MODULES = _words(
-    """math cmath _operator _abc _bisect _functools _heapq _json _sre _struct _warnings _weakref
+    """math cmath _operator _abc _bisect _functools _heapq _json _sre _struct _weakref
     itertools unicodedata torch._C._nn torch._C._fft torch._C._linalg torch._C._special"""
 )
 _PURE_CLASSES = _words(
@@ -91,7 +102,8 @@ _PURE_CLASSES = _words(
     deque Pattern Match ContextVar lock RLock Size dtype ufunc DisableTorchFunction
     DisableTorchFunctionSubclass _FunctionBase"""
 )
-_IMPURE_BUILTINS = _words("breakpoint compile eval exec globals input open print")
+_PURE_SYS = _words("intern exc_info exception")
+_IMPURE_BUILTINS = _words("__import__ breakpoint compile eval exec globals input open print")
 _IMPURE_ARRAY_FUNCTIONS = _words("dump tofile fromfile empty empty_like from_dlpack")
 _READS_VALUES = _words(
     """tolist numpy data_ptr const_data_ptr untyped_storage storage _typed_storage apply_ map_ map2_
@@ -119,7 +131,8 @@ _PURE_TORCH_FUNCTIONS = _words(
     _set_sdp_use_math _get_cudnn_sdp_enabled _set_sdp_use_cudnn _get_overrideable_sdp_enabled
     _set_sdp_use_overrideable _get_sdp_priority_order _set_sdp_priority_order
     _cuda_getDeviceCount _cuda_isCurrentStreamCapturing _xpu_getDeviceCount _mps_is_available
-    _get_privateuse1_backend_name _cuda_isInBadFork"""
+    _get_privateuse1_backend_name _cuda_isInBadFork set_eval_frame get_eval_frame_callback
+    set_skip_guard_eval_unsafe"""
 )
 _SETTINGS = _words(
     """get_num_threads _get_default_device _get_float32_matmul_precision _get_cudnn_allow_tf32
@@ -128,6 +141,11 @@ _SETTINGS = _words(
     is_anomaly_enabled _is_fwd_grad_enabled"""
 )
 
+_NATIVE_METHODS = (
+    types.MethodDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.BuiltinFunctionType,
+)
 _HOLDERS: dict[type, Holder] = {
     types.MethodType: Holder.FROZEN,
     types.MappingProxyType: Holder.FROZEN,
@@ -142,12 +160,13 @@ _HOLDERS: dict[type, Holder] = {
     type({}.items()): Holder.FROZEN,
     collections.deque: Holder.REFERENTS,
     functools._lru_cache_wrapper: Holder.MEMO,
+    torch.jit.ScriptFunction: Holder.SCRIPT,
     _thread._local: Holder.THREAD_LOCAL,
 }
 # Callable, and known to keep no state.
 _STATELESS_TYPES = _words(
     """method_descriptor wrapper_descriptor classmethod_descriptor instancemethod ufunc
-    _ArrayFunctionDispatcher itemgetter attrgetter methodcaller GenericAlias ScriptFunction"""
+    _ArrayFunctionDispatcher itemgetter attrgetter methodcaller GenericAlias"""
 )
 
 
@@ -160,15 +179,16 @@ def is_fixed_class(cls: type) -> bool:
     module = cls.__dict__.get("__module__")
     if not isinstance(module, str):
         return False
-    return module.startswith("torch._C") or (is_library(module) and not module.startswith("torch"))
+    if module.partition(".")[0] == "torch":
+        return module.startswith("torch._C")
+    # A class that a library builds for the user bears the library's name too.
+    return is_library(module) and getattr(sys.modules.get(module), cls.__name__, None) is cls
 
 
 def kind_of_code(module: str, name: str) -> Code:
     if module not in _TRUSTED_MODULES and not module.startswith("polytrace."):
         return Code.MODEL
-    if name == "_find_and_load":
-        return Code.IMPORT
-    return Code.OUTPUT if name in ("_log", "_showwarnmsg") else Code.TRUSTED
+    return _SPECIAL_CODE.get(name, Code.TRUSTED)
 
 
 def holder_of(native: type) -> Holder:
@@ -196,16 +216,12 @@ def _owner_of(function: Callable[..., object]) -> type | None:
     if function.__module__ is not None or holder is None or isinstance(holder, types.ModuleType):
         return None
     classes = (*holder.__mro__, type) if isinstance(holder, type) else type(holder).__mro__
-    defining = [cls for cls in classes if function.__name__ in vars(cls)]
-    native = (cls for cls in defining if type(vars(cls)[function.__name__]) in _NATIVE_METHODS)
-    return next(native, classes[0])
-
-
-_NATIVE_METHODS = (
-    types.MethodDescriptorType,
-    types.ClassMethodDescriptorType,
-    types.BuiltinFunctionType,
-)
+    for cls in classes:
+        method = vars(cls).get(function.__name__)
+        if isinstance(method, _NATIVE_METHODS):
+            # A Python class may hold its base's method under the same name.
+            return typing.cast(type, getattr(method, "__objclass__", cls))
+    return classes[0]
 
 
 def name_of_builtin(function: Callable[..., object]) -> str:
@@ -220,15 +236,30 @@ def purity_of(function: Callable[..., object]) -> Purity:
     module = (owner.__module__ if owner else function.__module__) or ""
     if module.partition(".")[0] == "torch":
         return _purity_in_torch(function, module, owner)
+    if function is id:
+        return Purity.ADDRESS
+    if module == "_warnings":
+        return Purity.SETTING
     if module.partition(".")[0] == "numpy":
         pure = not module.startswith("numpy.random") and name not in _IMPURE_ARRAY_FUNCTIONS
     elif owner:
-        pure = owner.__name__ in _PURE_CLASSES and is_library(module)
+        pure = owner.__name__ in _PURE_CLASSES and is_library(module) and name != "locked"
     elif module == "builtins":
         pure = name not in _IMPURE_BUILTINS
     else:
-        pure = module in _PURE_MODULES or (module, name) == ("sys", "intern")
+        pure = module in _PURE_MODULES or (module == "sys" and name in _PURE_SYS)
     return Purity.PURE if pure else Purity.IMPURE
+
+
+def setting_behind(function: Callable[..., object]) -> object:
+    """The present value of what a function of the kind SETTING depends on."""
+    return tuple(warnings.filters) if function.__module__ == "_warnings" else function()
+
+
+def is_pure_script(function: torch.jit.ScriptFunction) -> bool:  # type: ignore[type-arg]
+    """TorchScript's interpreter does these without dispatching an operation."""
+    graph = function.inlined_graph  # type: ignore[attr-defined]
+    return not any(graph.findAllNodes(f"prim::{kind}") for kind in ("tolist", "Print", "PythonOp"))
 
 
 def _purity_in_torch(function: Callable[..., object], module: str, owner: type | None) -> Purity:

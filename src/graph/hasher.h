@@ -11,7 +11,9 @@ uint64_t hash_bytes(std::string_view bytes);
 
 class Hasher {
  public:
-  void add(uint64_t number) { bytes_.append(reinterpret_cast<const char*>(&number), sizeof number); }
+  void add(uint64_t number) {
+    bytes_.append(reinterpret_cast<const char*>(&number), sizeof number);
+  }
   void add(std::string_view text) {
     add(text.size());
     bytes_ += text;

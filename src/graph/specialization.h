@@ -20,7 +20,8 @@ struct Specialization {
   uint64_t graph_hash = 0;
 };
 
-// Names the model, PyTorch's version, the graph and the guards' conditions, whatever the example was.
+// Names the model, PyTorch's version, the graph and the guards' conditions, whatever the example
+// was.
 uint64_t id_of(const Specialization& specialization);
 
 // "sample.size(0)", "sample.size(1)", ...

@@ -12,6 +12,7 @@ add_library(
   fuse_norm_silu.cpp
   make_functional.cpp
   passes.cpp
+  touchy_values.cpp
   use_own_kernels.cpp)
 polytrace_unity(polytrace_passes)
 target_link_libraries(polytrace_passes PUBLIC Libtorch::Libtorch)

@@ -84,7 +84,9 @@ bool is(const Node& node, std::string_view name) {
 
 bool is(const Node* node, std::string_view name) { return node != nullptr && is(*node, name); }
 
-bool is_own_kernel(const Node& node) { return node.op.operator_name().name.starts_with("polytrace::"); }
+bool is_own_kernel(const Node& node) {
+  return node.op.operator_name().name.starts_with("polytrace::");
+}
 
 bool is_dense(const trace::Metadata& metadata) {
   return trace::LayoutRead{0, trace::LayoutRead::Question::IsDense, {}, true}.holds_for(metadata);
@@ -106,7 +108,8 @@ bool suits_own_kernels(const Tape& tape, const Node& node) {
 bool is_number(const Argument& argument, double number) {
   if (argument.kind != Argument::Kind::Constant) return false;
   const auto held = trace::number_in(argument.constant);
-  return held && std::visit([&](auto value) { return static_cast<double>(value) == number; }, *held);
+  return held &&
+         std::visit([&](auto value) { return static_cast<double>(value) == number; }, *held);
 }
 
 bool is_none(const Argument& argument) {

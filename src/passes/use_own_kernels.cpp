@@ -2,12 +2,15 @@
 #include "kernels/operators.h"
 #include "passes/analysis.h"
 #include "passes/passes.h"
+#include "passes/touchy_values.h"
 
 namespace polytrace::passes {
 namespace {
 
 Argument ints(std::vector<int64_t> values) { return Argument::of_constant(std::move(values)); }
-Argument optional_tensor(const Argument& argument) { return is_none(argument) ? Argument{} : argument; }
+Argument optional_tensor(const Argument& argument) {
+  return is_none(argument) ? Argument{} : argument;
+}
 
 // A list of one stands for both sides.
 std::array<int64_t, 2> pair_in(const Argument& argument) {
@@ -39,8 +42,8 @@ bool lower_convolution(const Tape& tape, Node& node) {
 bool lower_linear(const Tape& tape, Node& node) {
   const auto& taped = node.arguments;
   const trace::Value& weight = tape.values[taped[1].value()];
-  if (weight.rank() != 2 ||
-      (!is_none(taped[2]) && tape.values[taped[2].value()].sizes != c10::DimVector{weight.sizes[0]})) {
+  if (weight.rank() != 2 || (!is_none(taped[2]) && tape.values[taped[2].value()].sizes !=
+                                                       c10::DimVector{weight.sizes[0]})) {
     return false;
   }
   node.op = find_operator("polytrace::linear");
@@ -64,9 +67,10 @@ bool lower_group_norm(Tape& tape, Node& node, std::vector<Node>& earlier) {
   scales.strides = {2 * scales.sizes[1], scales.sizes[1], 1};
   scales.sizes = {scales.sizes[0], 2, scales.sizes[1]};
   const Argument affine = Argument::of_value(add_value(tape, scales));
-  Node statistics{find_operator("polytrace::group_norm_affine"),
-                  {taped[0], taped[1], optional_tensor(taped[2]), optional_tensor(taped[3]), taped[4]},
-                  {affine}};
+  Node statistics{
+      find_operator("polytrace::group_norm_affine"),
+      {taped[0], taped[1], optional_tensor(taped[2]), optional_tensor(taped[3]), taped[4]},
+      {affine}};
   statistics.modes = node.modes;
   earlier.push_back(std::move(statistics));
   node.op = find_operator("polytrace::apply_affine");
@@ -74,9 +78,11 @@ bool lower_group_norm(Tape& tape, Node& node, std::vector<Node>& earlier) {
   return true;
 }
 
-bool lower(Tape& tape, Node& node, std::vector<Node>& earlier) {
+bool lower(Tape& tape, Node& node, const std::vector<bool>& touchy, std::vector<Node>& earlier) {
   if (!suits_own_kernels(tape, node)) return false;
-  if (is(node, "aten::conv2d")) return lower_convolution(tape, node);
+  // Winograd leaves rounding noise where a convolution of a mask has exact zeros and whole numbers.
+  if (is(node, "aten::conv2d"))
+    return !touchy[node.results[0].value()] && lower_convolution(tape, node);
   if (is(node, "aten::linear")) return lower_linear(tape, node);
   if (is(node, "aten::layer_norm")) return lower_layer_norm(node);
   return is(node, "aten::group_norm") && lower_group_norm(tape, node, earlier);
@@ -86,11 +92,12 @@ bool lower(Tape& tape, Node& node, std::vector<Node>& earlier) {
 
 int use_own_kernels(Tape& tape) {
   kernels::register_operators();
+  const std::vector<bool> touchy = find_touchy_values(tape);
   std::vector<Node> lowered;
   lowered.reserve(tape.nodes.size());
   int count = 0;
   for (Node& node : tape.nodes) {
-    count += static_cast<int>(lower(tape, node, lowered));
+    count += static_cast<int>(lower(tape, node, touchy, lowered));
     lowered.push_back(std::move(node));
   }
   tape.nodes = std::move(lowered);

@@ -8,7 +8,8 @@
 namespace polytrace::replay {
 
 void Journal::before_writing(const at::Tensor& tensor) {
-  if (std::ranges::any_of(writes_, [&](const Write& write) { return write.tensor.is_same(tensor); })) {
+  if (std::ranges::any_of(writes_,
+                          [&](const Write& write) { return write.tensor.is_same(tensor); })) {
     return;
   }
   writes_.push_back({tensor, tensor.detach().clone()});

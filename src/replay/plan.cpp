@@ -103,6 +103,8 @@ std::vector<c10::IValue> Plan::run(const trace::Inputs& inputs, Journal& journal
       call();
     }
 
+    if (node.asks && stack[0].toBool() != node.results[0].constant.toBool()) throw OtherAnswer();
+
     for (size_t i = 0; i < node.results.size(); ++i) {
       const trace::Argument& result = node.results[i];
       if (result.kind == trace::Argument::Kind::Value) {

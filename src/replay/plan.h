@@ -16,6 +16,11 @@ struct Diverged : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A question about a mask got the answer for which this plan was not made.
+struct OtherAnswer : Diverged {
+  OtherAnswer() : Diverged("a mask gave the other answer") {}
+};
+
 class Plan {
  public:
   // Rewritten for speed. Its results are held to the tape's sizes, and its outputs to its strides.

@@ -46,15 +46,15 @@ void Entry::set_rewrites(std::vector<std::string> rewrites) {
 }
 
 Binding::Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe)
-    : state(state), entry(std::move(entry)), recipe(std::move(recipe)) {
+    : state(state), entry(std::move(entry)), recipe(std::move(recipe)), answers(tape.answers()) {
   std::ranges::copy_if(tape.values, std::back_inserter(weights_),
                        [](const trace::Value& value) { return value.state.defined(); });
   tape_ = std::move(tape);
 }
 
 bool Binding::fits_weights() const {
-  return std::ranges::all_of(weights_,
-                             [](const trace::Value& weight) { return weight.describes(weight.state); });
+  return std::ranges::all_of(
+      weights_, [](const trace::Value& weight) { return weight.describes(weight.state); });
 }
 
 const replay::Plan& Binding::plan(bool exact) {
@@ -77,6 +77,12 @@ std::shared_ptr<Binding> Cache::binding(const std::string& key) {
 void Cache::bind(const std::string& key, std::shared_ptr<Binding> binding) {
   Discarded discarded;
   const std::scoped_lock lock(mutex_);
+  if (auto earlier = bindings_.find(key); earlier && earlier->answers != binding->answers) {
+    size_t count = 1;
+    for (const Binding* next = earlier.get(); next != nullptr; next = next->alternative.get())
+      ++count;
+    if (count <= limits::kAnswersForOneCall) binding->alternative = std::move(earlier);
+  }
   bindings_.put(key, std::move(binding), discarded);
 }
 

@@ -66,6 +66,9 @@ class Binding {
   const StateId state;
   const std::shared_ptr<Entry> entry;
   const Recipe recipe;
+  const std::string answers;
+  // An earlier binding of the same call, whose masks gave other answers.
+  std::shared_ptr<Binding> alternative;
 
  private:
   std::vector<trace::Value> weights_;

@@ -18,7 +18,9 @@ namespace {
 using trace::Reason;
 using trace::Refusal;
 
-std::string first_line(std::string_view text) { return std::string(text.substr(0, text.find('\n'))); }
+std::string first_line(std::string_view text) {
+  return std::string(text.substr(0, text.find('\n')));
+}
 
 // Runs polytrace's own work. Whatever goes wrong in it becomes a reason to run eagerly.
 template <class Work>
@@ -68,7 +70,8 @@ void Function::operator()(Call& call) {
         has_result = signature->state != kUnknownState &&
                      (replay_binding(call, *signature, *keys, replayed) ||
                       (!options_.confirm && replay_on_guards(call, *signature, *keys, replayed)));
-        if (has_result && !options_.verify) call.deliver(replayed.recipe, std::move(replayed.outputs));
+        if (has_result && !options_.verify)
+          call.deliver(replayed.recipe, std::move(replayed.outputs));
       })) {
     // Bad values fail here as they would in eager, so the model gets to raise its own error.
     replayed.journal.undo();
@@ -105,19 +108,26 @@ void Function::operator()(Call& call) {
 
 bool Function::replay_binding(Call& call, const Signature& signature, const Keys& keys,
                               Replayed& replayed) {
-  const std::shared_ptr<Binding> binding = cache_.binding(keys.binding);
-  if (!binding) return false;
-  if (!binding->fits_weights()) {
-    cache_.forget(signature.state);
-    return false;
+  for (auto binding = cache_.binding(keys.binding); binding; binding = binding->alternative) {
+    if (!binding->fits_weights()) {
+      cache_.forget(signature.state);
+      return false;
+    }
+    try {
+      call.detached([&] {
+        const auto trim =
+            c10::make_scope_exit([] { kernels::trim_arena(limits::kIdleArenaBytes); });
+        replayed.outputs = binding->plan(options_.exact).run(signature.inputs, replayed.journal);
+      });
+    } catch (const replay::OtherAnswer&) {
+      replayed.journal.undo();
+      continue;
+    }
+    replayed.entry = binding->entry;
+    replayed.recipe = binding->recipe;
+    return true;
   }
-  call.detached([&] {
-    const auto trim = c10::make_scope_exit([] { kernels::trim_arena(limits::kIdleArenaBytes); });
-    replayed.outputs = binding->plan(options_.exact).run(signature.inputs, replayed.journal);
-  });
-  replayed.entry = binding->entry;
-  replayed.recipe = binding->recipe;
-  return true;
+  return false;
 }
 
 // The first run at a new size takes the graph's operations as they stand, and tapes them. That
@@ -130,7 +140,8 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
     trace::Tape tape;
     const auto failure = attempt(call, [&] {
       call.detached([&] {
-        const auto plan = replay::Plan::plain(instantiate(derivation->tape, derivation->general, sizes));
+        const auto plan =
+            replay::Plan::plain(instantiate(derivation->tape, derivation->general, sizes));
         trace::Recorder recorder(signature.inputs, call);
         replayed.outputs = plan.run(signature.inputs, replayed.journal, &recorder);
         tape = recorder.finish(replayed.outputs);
@@ -142,7 +153,7 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
     if (failure) {
       debug("the guards alone did not serve: " + failure->detail);
       replayed.journal.undo();
-      return false;
+      continue;
     }
     cache_.touch(*derivation);
     replayed.entry = cache_.add(derivation->entry);
@@ -189,10 +200,10 @@ void Function::watch(Call& call, bool state_is_new) {
   if (const auto refusal = attempt(call, [&] {
         call.check_purity(recorder->refusal());
         Outcome outcome = call.outcome(/*to_keep=*/true);
-        lesson = learn(cache_, disk_.get(), name_,
-                       {call, *signature, *keys, recorder->finish(outcome.outputs),
-                        std::move(outcome.recipe)},
-                       /*for_guards_alone=*/!options_.confirm);
+        lesson = learn(
+            cache_, disk_.get(), name_,
+            {call, *signature, *keys, recorder->finish(outcome.outputs), std::move(outcome.recipe)},
+            /*for_guards_alone=*/!options_.confirm);
         call.keep_state();
       })) {
     {

@@ -17,7 +17,7 @@ using Entries = std::vector<std::shared_ptr<Entry>>;
 bool test_derivations(Cache& cache, const Watched& watched, std::span<const int64_t> sizes) {
   bool foreseen = false;
   for (const auto& derivation : cache.derivations(watched.keys.context, sizes)) {
-    if (derivation->contradicted) continue;
+    if (derivation->contradicted || derivation->tape.answers() != watched.tape.answers()) continue;
     if (derivation->recipe.same_as(watched.recipe) &&
         same_program(instantiate(derivation->tape, derivation->general, sizes), watched.tape)) {
       foreseen = true;
@@ -42,24 +42,32 @@ std::shared_ptr<Entry> find_confirmed(const Entries& entries, const graph::Graph
   return nullptr;
 }
 
-// Compares with the most recently used specialization that takes such inputs.
+// Compares with the specialization that the call follows furthest.
 std::string why_record(const Entries& entries, const graph::Graph& concrete,
                        std::span<const int64_t> sizes) {
+  std::string why =
+      entries.empty() ? "it was the first call" : "its tensors differ in number, rank or type";
+  ptrdiff_t most_passed = -1;
   for (const auto& entry : entries) {
     const graph::Specialization& known = entry->specialization;
     if (known.graph->inputs != concrete.inputs) continue;
-    if (const guards::Guard* broken = guards::first_broken(known.guards, sizes)) {
-      return "it breaks the guard " + guards::to_string(*broken, symbol_names(known));
+    const guards::Guard* broken = guards::first_broken(known.guards, sizes);
+    if (broken == nullptr) {
+      const auto difference = find_difference(*known.graph, sizes, concrete);
+      return difference ? "the model took another path: " + *difference : "an input is empty";
     }
-    const auto difference = find_difference(*known.graph, sizes, concrete);
-    return difference ? "the model took another path: " + *difference : "an input is empty";
+    if (broken - known.guards.data() > most_passed) {
+      most_passed = broken - known.guards.data();
+      why = "it breaks the guard " + guards::to_string(*broken, symbol_names(known));
+    }
   }
-  return entries.empty() ? "it was the first call" : "its tensors differ in number, rank or type";
+  return why;
 }
 
 }  // namespace
 
-Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched, bool for_guards_alone) {
+Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched,
+             bool for_guards_alone) {
   const Signature& signature = watched.signature;
   const std::vector<int64_t> sizes = signature.inputs.sizes();
   const graph::Graph concrete = concrete_graph(watched.tape, watched.recipe.structure);
@@ -70,7 +78,8 @@ Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched
   Lesson lesson{find_confirmed(entries, concrete, sizes)};
   if (!lesson.entry && disk != nullptr) {
     if (auto stored = disk->find(model, TORCH_VERSION, concrete, sizes)) {
-      lesson.entry = std::make_shared<Entry>(*std::move(stored), "it was needed before, and is taken from disk");
+      lesson.entry = std::make_shared<Entry>(*std::move(stored),
+                                             "it was needed before, and is taken from disk");
       lesson.from_disk = true;
     }
   }
@@ -84,14 +93,15 @@ Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched
       }
       return std::move(repeated.outputs);
     };
-    trace::Generalization general = generalize(watched.tape, signature.inputs, watched.call, repeat);
+    trace::Generalization general =
+        generalize(watched.tape, signature.inputs, watched.call, repeat);
     if (!lesson.entry) {
       auto graph = std::make_shared<const graph::Graph>(
           general_graph(watched.tape, general, watched.recipe.structure));
       lesson.recorded = true;
       lesson.entry = std::make_shared<Entry>(
-          graph::Specialization{model, TORCH_VERSION, watched.call.input_names(), sizes, general.guards, graph,
-                                hash(*graph)},
+          graph::Specialization{model, TORCH_VERSION, watched.call.input_names(), sizes,
+                                general.guards, graph, hash(*graph)},
           why_record(entries, concrete, sizes));
     }
     lesson.entry = cache.add(lesson.entry);

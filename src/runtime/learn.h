@@ -25,6 +25,7 @@ struct Watched {
 
 // With `for_guards_alone`, also makes sure of guards that can admit the next size unwatched.
 // `disk` may be null. Throws trace::Refused.
-Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched, bool for_guards_alone);
+Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched,
+             bool for_guards_alone);
 
 }  // namespace polytrace::runtime

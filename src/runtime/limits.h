@@ -6,6 +6,7 @@
 namespace polytrace::runtime::limits {
 
 inline constexpr size_t kBindings = 64;
+inline constexpr size_t kAnswersForOneCall = 4;
 inline constexpr size_t kSpecializations = 64;
 inline constexpr size_t kDerivations = 32;
 inline constexpr size_t kStates = 4;

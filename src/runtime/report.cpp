@@ -40,7 +40,8 @@ bool Report::count_fallback(const trace::Refusal& refusal) {
   // Past the limit, further lines count under an earlier fallback with their reason.
   const bool full = fallbacks_.size() >= limits::kFallbackKinds;
   const auto same = std::ranges::find_if(fallbacks_, [&](const Fallback& known) {
-    return known.refusal.reason == refusal.reason && (full || known.refusal.source == refusal.source);
+    return known.refusal.reason == refusal.reason &&
+           (full || known.refusal.source == refusal.source);
   });
   if (same != fallbacks_.end()) {
     ++same->count;

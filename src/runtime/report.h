@@ -18,7 +18,8 @@ class Report {
  public:
   // Returns whether this is the first fallback of its kind.
   bool count_fallback(const trace::Refusal& refusal);
-  std::string explain(const std::string& model, std::span<const std::shared_ptr<Entry>> entries) const;
+  std::string explain(const std::string& model,
+                      std::span<const std::shared_ptr<Entry>> entries) const;
 
   Stats stats;
 

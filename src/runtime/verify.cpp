@@ -32,8 +32,9 @@ void compare(const c10::IValue& got, const c10::IValue& want, bool exact, const 
   const bool rounds = !exact && (b.is_floating_point() || b.is_complex());
   const double allowed = rounds ? tolerance_for(b.scalar_type()) * largest(wide_b) : 0;
   if (rounds && at::allclose(wide_a, wide_b, 0, allowed, /*equal_nan=*/true)) return;
-  throw VerificationError(c10::str(what, " differs from eager's by up to ", largest(wide_a.sub(wide_b)),
-                                   ", or in a NaN or infinity, where ", allowed, " is allowed"));
+  throw VerificationError(c10::str(what, " differs from eager's by up to ",
+                                   largest(wide_a.sub(wide_b)), ", or in a NaN or infinity, where ",
+                                   allowed, " is allowed"));
 }
 
 }  // namespace

@@ -35,7 +35,8 @@ Operand describe_constant(const c10::IValue& constant) {
   if (constant.isString()) return {Operand::Kind::Text, 0, {}, constant.toStringRef()};
   if (!constant.isList()) return {Operand::Kind::Text, 0, {}, c10::str(constant)};
   Operand list{Operand::Kind::List};
-  for (const c10::IValue& item : constant.toListRef()) list.items.push_back(describe_constant(item));
+  for (const c10::IValue& item : constant.toListRef())
+    list.items.push_back(describe_constant(item));
   return list;
 }
 

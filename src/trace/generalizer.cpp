@@ -23,6 +23,11 @@ Shape constant_shape(const Metadata& metadata) {
 // A meta kernel has no values to look at, so if one gives the real sizes they depend on none.
 bool sizes_follow_from_metadata(const Tape& tape, const Node& node,
                                 std::span<const at::Generator> generators) {
+  // Any other kernel of a custom operator is its real code, which must not run a second time.
+  if (!node.op.operator_name().name.starts_with("aten::") &&
+      !node.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+    return false;
+  }
   const auto on_meta = [&](ValueId id) {
     const Value& value = tape.values[id];
     return at::empty_strided(value.sizes, value.strides, at::dtype(value.dtype).device(at::kMeta));
@@ -42,12 +47,15 @@ bool sizes_follow_from_metadata(const Tape& tape, const Node& node,
   } catch (const std::exception&) {
     return false;
   }
-  return std::ranges::equal(stack, node.results, [&](const c10::IValue& got, const Argument& taped) {
-    return taped.values.empty() ||
-           std::ranges::equal(tensors_in(got), taped.values, [&](const at::Tensor& t, ValueId id) {
-             return id == kNoValue || (t.defined() && t.sizes().equals(tape.values[id].sizes));
-           });
-  });
+  return std::ranges::equal(
+      stack, node.results, [&](const c10::IValue& got, const Argument& taped) {
+        return taped.values.empty() ||
+               std::ranges::equal(tensors_in(got), taped.values,
+                                  [&](const at::Tensor& t, ValueId id) {
+                                    return id == kNoValue ||
+                                           (t.defined() && t.sizes().equals(tape.values[id].sizes));
+                                  });
+      });
 }
 
 template <class Impl>
@@ -137,7 +145,9 @@ class Generalizer final : public Interceptor {
     ++next_;
   }
 
-  void on_hidden_read() override { refuse(Reason::ReadsValues, "a tensor is turned into a number"); }
+  void on_hidden_read() override {
+    refuse(Reason::ReadsValues, "a tensor is turned into a number");
+  }
 
  private:
   const Node& current() const { return tape_.nodes[next_]; }
@@ -149,7 +159,9 @@ class Generalizer final : public Interceptor {
     TORCH_CHECK(false, refusal_->text());
   }
 
-  [[noreturn]] void mismatch(std::string detail) { refuse(Reason::NotRepeatable, std::move(detail)); }
+  [[noreturn]] void mismatch(std::string detail) {
+    refuse(Reason::NotRepeatable, std::move(detail));
+  }
 
   void skip_implicit_nodes() {
     for (; next_ < tape_.nodes.size() && current().implicit; ++next_) {
@@ -208,14 +220,16 @@ class Generalizer final : public Interceptor {
     if (taped.kind == Kind::Literal) {
       return !Proxy::of(given.toTensor()) && same_constant(given, taped.constant);
     }
-    if (taped.kind == Kind::Constant) return match_constant(given, taped.constant, position, symbolic);
-    return std::ranges::equal(tensors_in(given), taped.values, [&](const at::Tensor& t, ValueId id) {
-      symbolic.tensors.emplace_back();
-      if (id == kNoValue || !t.defined()) return id == kNoValue && !t.defined();
-      if (!stands_for(t, id)) return false;
-      symbolic.tensors.back() = {found_.shapes[id], tape_.values[id].dtype};
-      return true;
-    });
+    if (taped.kind == Kind::Constant)
+      return match_constant(given, taped.constant, position, symbolic);
+    return std::ranges::equal(
+        tensors_in(given), taped.values, [&](const at::Tensor& t, ValueId id) {
+          symbolic.tensors.emplace_back();
+          if (id == kNoValue || !t.defined()) return id == kNoValue && !t.defined();
+          if (!stands_for(t, id)) return false;
+          symbolic.tensors.back() = {found_.shapes[id], tape_.values[id].dtype};
+          return true;
+        });
   }
 
   bool stands_for(const at::Tensor& tensor, ValueId id) {
@@ -268,7 +282,8 @@ class Generalizer final : public Interceptor {
   }
 
   c10::SymNode symbol_in(const c10::IValue& value) const {
-    if (value.isSymInt() && value.toSymInt().is_heap_allocated()) return value.toSymInt().toSymNode();
+    if (value.isSymInt() && value.toSymInt().is_heap_allocated())
+      return value.toSymInt().toSymNode();
     if (value.isSymFloat()) return value.toSymFloat().toSymNodeImpl();
     if (value.isSymBool()) return value.toSymBool().toSymNodeImpl();
     if (!is_wrapped_number(value)) return {};
@@ -290,7 +305,8 @@ class Generalizer final : public Interceptor {
       }
       return;
     }
-    if (log::debugging()) log::debug("no shape rule for " + name_of(node.op) + ": pinning its sizes");
+    if (log::debugging())
+      log::debug("no shape rule for " + name_of(node.op) + ": pinning its sizes");
     for (const SymbolicArgument& argument : arguments) {
       for (const Expr& number : argument.numbers) guards().pin(number);
       for (const auto& tensor : argument.tensors) {
@@ -309,7 +325,8 @@ class Generalizer final : public Interceptor {
     }
   }
 
-  // The operation returned a tensor that it was given, as `flatten` does when there is nothing to do.
+  // The operation returned a tensor that it was given, as `flatten` does when there is nothing to
+  // do.
   void keep_shape(ValueId id, const Shape& derived) {
     for (size_t dim = 0; dim < derived.size(); ++dim) {
       if (derived[dim] != found_.shapes[id][dim]) {

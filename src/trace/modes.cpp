@@ -66,10 +66,12 @@ Modes Modes::current() {
     modes.autocast_dtype[i] = at::autocast::get_autocast_dtype(kDeviceTypes[i]);
   }
   modes.default_dtype = c10::get_default_dtype_as_scalartype();
-  for (size_t i = 0; i < kBackends.size(); ++i) modes.backends[i] = (context.*kBackends[i].enabled)();
+  for (size_t i = 0; i < kBackends.size(); ++i)
+    modes.backends[i] = (context.*kBackends[i].enabled)();
   const auto order = context.sDPPriorityOrder();
   static_assert(std::tuple_size_v<decltype(order)> <= std::tuple_size_v<decltype(attention_order)>);
-  for (size_t i = 0; i < order.size(); ++i) modes.attention_order[i] = static_cast<int8_t>(order[i]);
+  for (size_t i = 0; i < order.size(); ++i)
+    modes.attention_order[i] = static_cast<int8_t>(order[i]);
   modes.deterministic = context.deterministicAlgorithms();
   return modes;
 }
@@ -116,8 +118,8 @@ std::optional<std::string> foreign_mode() {
   const auto included = c10::impl::tls_local_dispatch_key_set().included_;
   const auto foreign = included - c10::default_included_set;
   if (foreign.empty()) return std::nullopt;
-  return c10::str("a dispatch mode, tracer or transform is active (", foreign.highestPriorityTypeId(),
-                  ")");
+  return c10::str("a dispatch mode, tracer or transform is active (",
+                  foreign.highestPriorityTypeId(), ")");
 }
 
 }  // namespace polytrace::trace

@@ -9,8 +9,8 @@ namespace {
 using Question = LayoutRead::Question;
 
 bool ask(const Metadata& metadata, Question question, c10::MemoryFormat format) {
-  c10::TensorImpl layout(c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(),
-                         c10::Device(c10::kCPU));
+  c10::TensorImpl layout(c10::DispatchKeySet(c10::DispatchKey::CPU),
+                         caffe2::TypeMeta::Make<float>(), c10::Device(c10::kCPU));
   layout.set_sizes_and_strides(c10::IntArrayRef(metadata.sizes), metadata.strides);
   if (question == Question::IsContiguous) return layout.is_contiguous(format);
   if (question == Question::HasStridesLike) return layout.is_strides_like(format);
@@ -83,7 +83,9 @@ guards::Expr Proxy::element_count() const {
   return inquiry_->guards->substitute(count);
 }
 
-c10::SymInt Proxy::sym_numel_custom() const { return to_sym_int(element_count(), inquiry_->guards); }
+c10::SymInt Proxy::sym_numel_custom() const {
+  return to_sym_int(element_count(), inquiry_->guards);
+}
 
 int64_t Proxy::numel_custom() const {
   return std::get<int64_t>(inquiry_->guards->pin(element_count()));

@@ -14,11 +14,22 @@ using Origin = Value::Origin;
 constexpr size_t kMostNodes = 1'000'000;
 
 // Operations that answer with something other than a tensor, from metadata alone.
-constexpr std::array<std::string_view, 16> kMetadataQueries{
-    "aten::can_cast",      "aten::promote_types", "aten::result_type",       "aten::is_same_size",
-    "aten::size",          "aten::sym_size",      "aten::numel",             "aten::sym_numel",
-    "aten::dim",           "aten::is_complex",    "aten::is_floating_point", "aten::is_signed",
-    "aten::is_conj",       "aten::is_neg",        "aten::is_inference",      "aten::is_distributed"};
+constexpr std::array<std::string_view, 16> kMetadataQueries{"aten::can_cast",
+                                                            "aten::promote_types",
+                                                            "aten::result_type",
+                                                            "aten::is_same_size",
+                                                            "aten::size",
+                                                            "aten::sym_size",
+                                                            "aten::numel",
+                                                            "aten::sym_numel",
+                                                            "aten::dim",
+                                                            "aten::is_complex",
+                                                            "aten::is_floating_point",
+                                                            "aten::is_signed",
+                                                            "aten::is_conj",
+                                                            "aten::is_neg",
+                                                            "aten::is_inference",
+                                                            "aten::is_distributed"};
 
 bool is_plain_constant(const c10::IValue& value) {
   if (value.isList()) return std::ranges::all_of(value.toListRef(), is_plain_constant);
@@ -160,7 +171,16 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
 }
 
 void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
+  bool about_masks = !node.random;
+  for_each_value(node.arguments, [&](ValueId id) { about_masks = about_masks && is_mask_[id]; });
+  // `if mask.all():` has two outcomes and comes early, so each can have a binding of its own.
+  node.asks = about_masks && node.op.operator_name().name == "aten::is_nonzero" &&
+              node.arguments[0].value() == last_mask_summary_;
+  const size_t known_values = tape_.values.size();
   for (const c10::IValue& result : results) node.results.push_back(tape_result(node, result));
+  for (size_t id = known_values; id < is_mask_.size(); ++id)
+    is_mask_[id] = is_mask_[id] && about_masks;
+  if (about_masks && name_of(node.op) == "aten::all") last_mask_summary_ = node.results[0].value();
   if (!node.arguments.empty() && node.arguments[0].kind == Kind::Literal &&
       !results[0].toTensor().storage().resizable()) {
     borrowed_.push_back(
@@ -194,7 +214,7 @@ Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
   if (!holds_tensors(result)) {
     const std::string& name = node.op.operator_name().name;
     if (is_wrapped_number(result)) throw Refused(Reason::UnsupportedOperation, name);
-    if (!result.isNone() && !result.isTensor() &&
+    if (!result.isNone() && !result.isTensor() && !node.asks &&
         std::ranges::find(kMetadataQueries, name) == kMetadataQueries.end()) {
       throw Refused(Reason::ReadsValues, name);
     }
@@ -208,7 +228,8 @@ Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
     }
     if (c10::GradMode::is_enabled() && tensor.requires_grad()) {
       throw Refused(Reason::NeedsGradients,
-                    "call the model under torch.no_grad() or torch.inference_mode()");
+                    "call the model under torch.no_grad() or torch.inference_mode() "
+                    "(in C++, torch::NoGradGuard)");
     }
     const auto known = value_of_.find(tensor.unsafeGetTensorImpl());
     const bool is_known = known != value_of_.end();
@@ -279,6 +300,8 @@ ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
   const auto [storage, is_new] = storage_of_.emplace(tensor.storage().unsafeGetStorageImpl(), id);
   if (is_new) storages_.push_back(tensor.storage().getWeakStorageImpl());
   tape_.values.push_back({Metadata::of(tensor), origin, storage->second, {}});
+  is_mask_.push_back(origin != Origin::State &&
+                     c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true));
   offsets_.push_back(tensor.storage_offset());
   tensors_.emplace_back(tensor.getIntrusivePtr());
   value_of_[tensor.unsafeGetTensorImpl()] = id;

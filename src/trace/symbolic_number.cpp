@@ -1,5 +1,6 @@
 #include "trace/symbolic_number.h"
 
+#include <limits>
 #include <utility>
 
 namespace polytrace::trace {
@@ -34,9 +35,9 @@ class SymbolicNumber final : public c10::SymNodeImpl {
   SymNode eq(const SymNode& other) override { return make(Op::Eq, {expr_, of(other)}); }
   SymNode ne(const SymNode& other) override { return make(Op::Ne, {expr_, of(other)}); }
   SymNode lt(const SymNode& other) override { return make(Op::Lt, {expr_, of(other)}); }
-  SymNode le(const SymNode& other) override { return make(Op::Le, {expr_, of(other)}); }
+  SymNode le(const SymNode& other) override { return at_most(expr_, of(other)); }
   SymNode gt(const SymNode& other) override { return make(Op::Lt, {of(other), expr_}); }
-  SymNode ge(const SymNode& other) override { return make(Op::Le, {of(other), expr_}); }
+  SymNode ge(const SymNode& other) override { return at_most(of(other), expr_); }
   SymNode sym_and(const SymNode& other) override { return make(Op::And, {expr_, of(other)}); }
   SymNode sym_or(const SymNode& other) override { return make(Op::Or, {expr_, of(other)}); }
   SymNode sym_not() override { return make(Op::Not, {expr_}); }
@@ -79,6 +80,13 @@ class SymbolicNumber final : public c10::SymNodeImpl {
 
   SymNode make(Op op, std::vector<Expr> operands) const {
     return wrap(Expr::make(op, std::move(operands)));
+  }
+
+  // Indexing writes an open end as the largest integer.
+  SymNode at_most(const Expr& a, const Expr& b) const {
+    const bool open_ended =
+        a.type() == Type::Int && b.as_int() == std::numeric_limits<int64_t>::max();
+    return open_ended ? wrap(Expr::constant(true)) : make(Op::Le, {a, b});
   }
 
   // The model would raise at a size that makes the divisor zero, whether or not the result is used.

@@ -32,15 +32,26 @@ std::vector<int64_t> Inputs::sizes() const {
 }
 
 Metadata Metadata::of(const at::Tensor& tensor) {
-  return {c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
-          tensor.scalar_type(),           tensor.device(),
-          tensor.key_set(),               tensor.requires_grad()};
+  return {c10::DimVector(tensor.sizes()),
+          c10::DimVector(tensor.strides()),
+          tensor.scalar_type(),
+          tensor.device(),
+          tensor.key_set(),
+          tensor.requires_grad()};
 }
 
 bool Metadata::describes(const at::Tensor& tensor) const {
   return keys == tensor.key_set() && dtype == tensor.scalar_type() && device == tensor.device() &&
          tensor.sizes().equals(sizes) && tensor.strides().equals(strides) &&
          requires_grad == tensor.requires_grad();
+}
+
+std::string Tape::answers() const {
+  std::string all;
+  for (const Node& node : nodes) {
+    if (node.asks) all += node.results[0].constant.toBool() ? 'y' : 'n';
+  }
+  return all;
 }
 
 bool is_wrapped_number(const c10::IValue& value) {
@@ -78,9 +89,8 @@ bool same_constant(const c10::IValue& a, const c10::IValue& b) {
 }
 
 bool same_view(const at::Tensor& a, const at::Tensor& b) {
-  return a.is_same(b) ||
-         (a.has_storage() && b.has_storage() && a.is_alias_of(b) &&
-          a.storage_offset() == b.storage_offset() && Metadata::of(a).describes(b));
+  return a.is_same(b) || (a.has_storage() && b.has_storage() && a.is_alias_of(b) &&
+                          a.storage_offset() == b.storage_offset() && Metadata::of(a).describes(b));
 }
 
 const char* unsupported_kind(const at::Tensor& tensor) {

@@ -64,7 +64,9 @@ struct Argument {
     Generator,          // `constant` is its position among the inputs
   };
 
-  static Argument of_constant(c10::IValue constant) { return {Kind::Constant, std::move(constant)}; }
+  static Argument of_constant(c10::IValue constant) {
+    return {Kind::Constant, std::move(constant)};
+  }
   static Argument of_value(ValueId id) { return {Kind::Value, {}, {id}}; }
   ValueId value() const { return kind == Kind::Value ? values[0] : kNoValue; }
 
@@ -81,6 +83,7 @@ struct Node {
   uint16_t modes = 0;                    // an index into Tape::modes
   bool random = false;
   bool implicit = false;     // stands for `.data`, which never reaches the dispatcher
+  bool asks = false;         // the model branched on its answer, which a replay must get too
   std::exception_ptr error;  // it raised this, and the model went on
 
   bool has_effect() const { return random || !written.empty(); }
@@ -93,6 +96,9 @@ struct Tape {
   std::vector<Modes> modes;  // the caller's come first
   size_t input_count = 0;
   bool reshapes_in_place = false;
+
+  // What the model was told about its masks, a character for each question.
+  std::string answers() const;
 };
 
 template <class Visit>

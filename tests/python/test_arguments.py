@@ -8,6 +8,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+
 from pairs import Net, Pair, picture
 
 Point = collections.namedtuple("Point", "x y")
@@ -122,6 +123,20 @@ def test_a_callable_is_guarded_by_its_code_and_a_module_by_its_state():
         pair.replays(x, patch)
     layer.negative_slope = 0.5
     pair.replays(x, layer)
+
+
+def test_an_argument_with_a_finalizer_is_never_copied():
+    class Owner:
+        gain, closed = 2, []
+
+        def __del__(self):
+            self.closed.append(1)
+
+    owner = Owner()
+    Pair(Net(lambda self, x, options: x * options["owner"].gain)).replays(
+        picture(), {"owner": owner}
+    )
+    assert not Owner.closed
 
 
 def test_outputs_belong_to_the_caller_and_alias_as_eagers_do():

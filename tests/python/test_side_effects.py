@@ -7,9 +7,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from pairs import Net, Pair, assert_matches, picture
+from torch.utils.checkpoint import checkpoint
 
 import polytrace
+from pairs import Net, Pair, assert_matches, picture
 
 
 def test_a_counter_advances_once_for_each_call():
@@ -58,7 +59,11 @@ def test_other_random_generators_draw_once(module):
 
 def test_printing_logging_and_warning_happen_once(capsys, caplog):
     logger = logging.getLogger("polytrace_test")
-    actions = [lambda: print("hello"), lambda: logger.error("hello"), lambda: warnings.warn("hello", stacklevel=1)]
+    actions = [
+        lambda: print("hello"),
+        lambda: logger.error("hello"),
+        lambda: warnings.warn("hello", stacklevel=1),
+    ]
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("always")
         for action in actions:
@@ -75,6 +80,33 @@ def test_a_silent_logger_is_no_side_effect_until_it_is_turned_up(caplog):
     with caplog.at_level(logging.DEBUG, logger.name):
         pair.wrapped(x)
     assert len(caplog.records) == 1
+
+
+def test_an_ignored_warning_is_no_side_effect_until_the_filters_change():
+    pair, x = Pair(Net(lambda self, x: warnings.warn("hello", stacklevel=1) or x)), picture()
+    with warnings.catch_warnings(action="ignore"):
+        pair.replays(x)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+        pair.wrapped(x)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda self, x: x + (x.round() - x).detach(),
+        lambda self, x: Double.apply(x),
+        lambda self, x: checkpoint(self.conv, x, use_reentrant=False),
+        lambda self, x: torch.ops.aten.add.Tensor(x, torch.from_numpy(np.arange(8.0)).float()),
+    ],
+)
+def test_idioms_that_have_no_side_effect(rest):
+    Pair(Net(rest)).replays(picture(), settling=2)
 
 
 def reseed(self, x):
@@ -105,9 +137,13 @@ def reuse_array(self, x):
         (lambda self, x: torch.from_dlpack(x) + 1, "fallback"),
         (lambda self, x: x[x > 0], "size may depend"),
         (lambda self, x: torch.where(x > 0), "size may depend"),
-        (lambda self, x: x.flatten().repeat_interleave((x > 0).flatten().long()), "size may depend"),
+        (
+            lambda self, x: x.flatten().repeat_interleave((x > 0).flatten().long()),
+            "size may depend",
+        ),
         (lambda self, x: x.to_sparse().to_dense(), "not a plain dense one"),
         (lambda self, x: x + torch.randn(8, generator=torch.Generator()), "generator"),
+        (lambda self, x: x * {}.get(id(x), 2), "side effects: id"),
         (reseed, "side effects"),
         (swap_data, "`.data`"),
         (reuse_array, "shares with an array"),
@@ -201,7 +237,11 @@ def test_a_replay_that_fails_halfway_writes_once():
 @pytest.mark.parametrize("confirm", [True, False])
 def test_random_numbers_are_eagers(confirm):
     def rest(self, x, generator):
-        return torch.dropout(x, 0.5, True) + torch.rand_like(x) + torch.randn(x.shape, generator=generator)
+        return (
+            torch.dropout(x, 0.5, True)
+            + torch.rand_like(x)
+            + torch.randn(x.shape, generator=generator)
+        )
 
     def use(model):
         generator = torch.Generator().manual_seed(height)

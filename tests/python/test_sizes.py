@@ -5,10 +5,12 @@ import math
 import random
 import re
 
-import models
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.jit._trace import trace  # PyTorch 2.16 dropped the public name
+
+import models
 from pairs import Net, Pair, picture
 
 SIZES = [(8, 8), (6, 10), (9, 4), (7, 7), (12, 5), (3, 2), (1, 1), (8, 8)]
@@ -25,7 +27,7 @@ def test_even_and_odd_latents_in_either_order(order):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_plain_trace_fails_at_the_odd_latent():
     unet = models.unet().requires_grad_(False)
-    traced = torch.jit.trace(
+    traced = trace(
         lambda *inputs: unet(*inputs).sample, models.unet_inputs(64, 64, batch=1), check_trace=False
     )
     with pytest.raises(RuntimeError, match="Expected size 76 but got size 75"):

@@ -4,22 +4,23 @@ import collections
 import contextvars
 import copy
 import functools
+import importlib
 import os
 import sys
 import threading
 import types
 
-import models
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from pairs import Net, Pair, assert_matches, picture
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import models
 import polytrace
+from pairs import Net, Pair, assert_matches, picture
 
-GAIN = 1.0
+GAIN = LOOKED_UP = 1.0
 
 
 class Slotted:
@@ -44,7 +45,9 @@ WEIGHT_EDITS = {
     "data swapped": lambda m: setattr(m.conv.weight, "data", torch.randn(4, 4, 3, 3)),
     "replaced": lambda m: setattr(m.conv, "weight", torch.nn.Parameter(torch.randn(4, 4, 3, 3))),
     "loaded": lambda m: m.load_state_dict({k: -v for k, v in m.state_dict().items()}),
-    "assigned": lambda m: m.load_state_dict({k: -v for k, v in m.state_dict().items()}, assign=True),
+    "assigned": lambda m: m.load_state_dict(
+        {k: -v for k, v in m.state_dict().items()}, assign=True
+    ),
     "channels last": lambda m: m.to(memory_format=torch.channels_last),
     "child replaced": lambda m: setattr(m, "conv", torch.nn.Conv2d(4, 4, 3, padding=1)),
 }
@@ -96,7 +99,9 @@ def test_hooks_methods_and_classes():
         reorder_hooks,
         lambda m: m.conv.register_forward_pre_hook(lambda module, args: -args[0]),
         lambda m: m.register_forward_hook(lambda module, args, out: out - 3),
-        lambda m: torch.nn.utils.parametrize.register_parametrization(m.conv, "bias", torch.nn.Tanh()),
+        lambda m: torch.nn.utils.parametrize.register_parametrization(
+            m.conv, "bias", torch.nn.Tanh()
+        ),
         bind_forward,
     ]:
         pair.edit(edit)
@@ -106,7 +111,7 @@ def test_hooks_methods_and_classes():
 
 def test_state_outside_the_model(monkeypatch):
     settings = types.ModuleType("polytrace_test_settings")
-    settings.gain = 1.0
+    settings.gain = settings.imported = 1.0
     monkeypatch.setitem(sys.modules, settings.__name__, settings)
     variable, local, cell = contextvars.ContextVar("gain", default=1.0), threading.local(), 1.0
 
@@ -124,6 +129,8 @@ def test_state_outside_the_model(monkeypatch):
         import polytrace_test_settings
 
         gains = [GAIN, cell, Config.gain, polytrace_test_settings.gain, variable.get()]
+        gains += [importlib.import_module("polytrace_test_settings").imported]
+        gains += [sys.modules[__name__].LOOKED_UP]
         gains += [getattr(local, "gain", 1.0), float(os.environ.get("TEST_GAIN", 1))]
         return F.silu(scale(x)) * sum(gains) * singleton().gain
 
@@ -136,6 +143,8 @@ def test_state_outside_the_model(monkeypatch):
     results = [pair.replays(x)]
     for edit in [
         lambda: monkeypatch.setitem(globals(), "GAIN", 2.0),
+        lambda: monkeypatch.setitem(globals(), "LOOKED_UP", 2.0),
+        lambda: setattr(settings, "imported", 2.0),
         change_cell,
         lambda: setattr(Config, "gain", 2.0),
         lambda: setattr(settings, "gain", 2.0),
@@ -153,6 +162,32 @@ def test_state_outside_the_model(monkeypatch):
         edit()
         results.append(pair.replays(x))
         assert not torch.equal(results[-1], results[-2])
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_a_memo_refilled_with_its_answers_swapped(maxsize):
+    answers = [True, False]
+    flag = functools.lru_cache(maxsize)(lambda index: answers[index])
+    pair, x = Pair(Net(lambda self, x: x + flag(0) - 2 * flag(1))), picture()
+    before = pair.replays(x)
+    answers.reverse()
+    flag.cache_clear()
+    assert not torch.equal(pair.replays(x), before)
+
+
+def test_an_edit_by_another_thread_during_a_recording_stays():
+    def rest(self, x):
+        if not isinstance(x.size(2), int):
+            thread = threading.Thread(target=setattr, args=(self, "gain", 2.0))
+            thread.start()
+            thread.join()
+        return x * self.gain
+
+    net, done = polytrace.wrap(Net(rest, gain=1.0)), threading.Event()
+    threading.Thread(target=done.wait).start()
+    net(picture())
+    done.set()
+    assert net.gain == 2.0
 
 
 def test_a_global_hook():
@@ -243,6 +278,7 @@ def test_switching_back_to_a_recent_state_is_replayed_at_once():
     [
         (lambda: iter(range(1, 99)), next),
         (lambda: np.random.default_rng(0), lambda rng: rng.random()),
+        (lambda: np.array([[1], None], object), lambda array: array[0][0]),
         (lambda: torch.ones(1), lambda tensor: 2 if tensor.grad is None else 3),
     ],
 )

@@ -10,13 +10,13 @@ import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import models
 import pytest
 import torch
-from pairs import Net, Pair, assert_matches, picture, run_python
 from torch.utils.flop_counter import FlopCounterMode
 
+import models
 import polytrace
+from pairs import Net, Pair, assert_matches, picture, run_python
 
 
 def test_wrap_and_unwrap_leave_the_model_as_it_was():
@@ -74,7 +74,11 @@ def test_debug_log_shows_each_decision():
             double(torch.ones(size))
     """
     lines = run_python(program, POLYTRACE_LOG="debug")[1].splitlines()
-    assert [line.split(": ")[2].split()[0] for line in lines] == ["recorded", "replayed", "confirmed"]
+    assert [line.split(": ")[2].split()[0] for line in lines] == [
+        "recorded",
+        "replayed",
+        "confirmed",
+    ]
 
 
 def test_strict_raises_in_place_of_falling_back():
@@ -106,7 +110,11 @@ def test_verify_catches_what_cannot_be_seen():
         net(picture())
 
 
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def replicate(model):
+    return model._replicate_for_data_parallel()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, replicate])
 def test_a_copy_is_a_plain_model_of_its_own(duplicate):
     pair, x = Pair(Net(lambda self, x: x * self.gain, gain=1)), picture()
     before = pair.replays(x)
@@ -136,6 +144,16 @@ def test_moving_to_another_type_frees_the_old_weights():
     pair.edit(lambda model: model.double())
     assert old() is None
     pair.replays(picture().double())
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_moving_to_the_meta_device_frees_the_weights(swap, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swap)
+    pair = Pair(Net())
+    pair.replays(picture())
+    old = weakref.ref(pair.wrapped.conv.weight.untyped_storage())
+    pair.wrapped.to("meta")
+    assert old() is None
 
 
 def test_deleting_the_model_frees_it():
