@@ -46,7 +46,7 @@ template <class T>
 using Stored = std::conditional_t<std::is_convertible_v<const T&, const char*>, std::string, T>;
 
 template <class Module>
-auto pointer_to(Module module) {
+auto pointer_to(const Module& module) {
   if constexpr (requires { module.ptr(); }) {
     return module.ptr();
   } else {

@@ -57,30 +57,30 @@ class Wrapped {
 // buffers, children and training flags are guarded.
 template <class Module, class Method>
   requires std::is_member_function_pointer_v<Method>
-auto wrap(Module module, Method method, Options options = {},
+auto wrap(const Module& module, Method method, Options options = {},
           std::source_location where = std::source_location::current()) {
-  auto pointer = detail::pointer_to(std::move(module));
+  auto pointer = detail::pointer_to(module);
   return Wrapped(std::bind_front(method, pointer), {pointer, {}, where}, std::move(options));
 }
 
 // A callable, the `forward` of a torch::nn module (a holder or a shared_ptr), or the `forward` of a
 // scripted torch::jit::Module.
 template <class Model>
-auto wrap(Model model, Options options = {},
+auto wrap(Model&& model, Options options = {},
           std::source_location where = std::source_location::current()) {
   if constexpr (requires { model._ivalue(); }) {
-    const auto forward = [model](const auto&... arguments) mutable {
-      return model.forward({c10::IValue(arguments)...});
+    const auto forward = [script = model](const auto&... arguments) mutable {
+      return script.forward({c10::IValue(arguments)...});
     };
     return Wrapped(forward, {{}, model._ivalue(), where}, std::move(options));
   } else if constexpr (requires { model->is_training(); }) {
-    auto pointer = detail::pointer_to(std::move(model));
+    auto pointer = detail::pointer_to(model);
     const auto forward = [pointer](const auto&... arguments) {
       return pointer->forward(arguments...);
     };
     return Wrapped(forward, {pointer, {}, where}, std::move(options));
   } else {
-    return Wrapped(std::move(model), {{}, {}, where}, std::move(options));
+    return Wrapped(std::forward<Model>(model), {{}, {}, where}, std::move(options));
   }
 }
 

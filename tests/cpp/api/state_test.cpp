@@ -70,7 +70,8 @@ TEST_F(Lifetime, TheWrapperOwnsItsModuleAndFreesIt) {
   {
     auto probe = std::make_shared<ProbeImpl>();
     module = probe;
-    const auto fast = wrap(std::move(probe));
+    const auto fast = wrap(probe);
+    probe.reset();
     fast(image());
     fast(image());
     EXPECT_TRUE(counted(fast, {.replays = 1, .recordings = 1}));
