@@ -127,7 +127,7 @@ def stats(model: object) -> Stats:
 
 
 def explain(model: object) -> str:
-    """Each specialization with its guards and hits, and why each recording and fallback happened."""
+    """Each specialization with its guards and hits, and why calls were recorded or fell back."""
     engines = _engines_in(model)
     if not engines:
         return "POLYTRACE_DISABLE is set\n" if _C.is_disabled() else "The model is not wrapped\n"

@@ -43,7 +43,7 @@ class Installation:
         return self._without_wrappers(state) if isinstance(state, dict) else state
 
     def _replicate(self) -> torch.nn.Module:
-        """DataParallel copies the attributes as they are, and its replica must not run this model."""
+        """DataParallel copies the attributes, and its replica must not run this model."""
         replica = type(self.model)._replicate_for_data_parallel(self.model)
         replica.__dict__ = self._without_wrappers(vars(replica))
         return cast(torch.nn.Module, replica)

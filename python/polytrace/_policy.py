@@ -1,4 +1,4 @@
-"""What polytrace knows of Python, NumPy and PyTorch: which calls are pure, which objects hold state.
+"""What polytrace knows of Python, NumPy and PyTorch: which calls are pure, and what holds state.
 
 The extension asks once for each built-in function, type and code object. Whatever is not listed
 here is taken to have side effects.
@@ -271,7 +271,7 @@ def _purity_in_torch(function: Callable[..., object], module: str, owner: type |
     if owner is torch._C.TensorBase:
         pure = name not in _IMPURE_TENSOR_METHODS
     elif owner:
-        pure = owner.__name__ in _PURE_CLASSES or name == "__new__"
+        pure = owner.__name__ in _PURE_CLASSES or name in ("__new__", "get_state")
     elif getattr(torch._C._VariableFunctions, name, None) is function:
         pure = name not in ("from_file", "frombuffer")
     else:

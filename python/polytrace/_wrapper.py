@@ -22,7 +22,7 @@ class Options:
 
 
 class ClassMethod:
-    """Calls what the model's class has under a name now, so that patching the class still counts."""
+    """Calls what the model's class has under a name now, so that a patched class counts."""
 
     __slots__ = ("model", "name")
 

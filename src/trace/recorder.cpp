@@ -174,13 +174,11 @@ void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
   bool about_masks = !node.random;
   for_each_value(node.arguments, [&](ValueId id) { about_masks = about_masks && is_mask_[id]; });
   // `if mask.all():` has two outcomes and comes early, so each can have a binding of its own.
-  node.asks = about_masks && node.op.operator_name().name == "aten::is_nonzero" &&
-              node.arguments[0].value() == last_mask_summary_;
+  node.asks = about_masks && node.op.operator_name().name == "aten::is_nonzero";
   const size_t known_values = tape_.values.size();
   for (const c10::IValue& result : results) node.results.push_back(tape_result(node, result));
   for (size_t id = known_values; id < is_mask_.size(); ++id)
     is_mask_[id] = is_mask_[id] && about_masks;
-  if (about_masks && name_of(node.op) == "aten::all") last_mask_summary_ = node.results[0].value();
   if (!node.arguments.empty() && node.arguments[0].kind == Kind::Literal &&
       !results[0].toTensor().storage().resizable()) {
     borrowed_.push_back(
@@ -300,7 +298,7 @@ ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
   const auto [storage, is_new] = storage_of_.emplace(tensor.storage().unsafeGetStorageImpl(), id);
   if (is_new) storages_.push_back(tensor.storage().getWeakStorageImpl());
   tape_.values.push_back({Metadata::of(tensor), origin, storage->second, {}});
-  is_mask_.push_back(origin != Origin::State &&
+  is_mask_.push_back((origin == Origin::Result || (origin == Origin::Input && tensor.dim() > 1)) &&
                      c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true));
   offsets_.push_back(tensor.storage_offset());
   tensors_.emplace_back(tensor.getIntrusivePtr());

@@ -52,8 +52,7 @@ class Recorder final : public Interceptor {
   ska::flat_hash_map<const c10::TensorImpl*, ValueId> value_of_;
   ska::flat_hash_map<const c10::StorageImpl*, ValueId> storage_of_;
   std::vector<int64_t> offsets_;
-  std::vector<bool> is_mask_;  // made of integer or boolean arguments alone
-  std::optional<ValueId> last_mask_summary_;
+  std::vector<bool> is_mask_;  // made only of integer or boolean arguments of rank 2 or more
   std::vector<Borrowed> borrowed_;
   // Weak references keep the addresses above from being reused, and let the data be freed.
   std::vector<WeakTensor> tensors_;
