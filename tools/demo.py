@@ -91,7 +91,7 @@ def abridged(explanation: str) -> str:
         return f"{guards[1]}    ... and {rest} more, which polytrace.explain(model) lists\n"
 
     explanation = re.sub(r" +rewrites: .*\n", "", explanation)
-    return re.sub(r"((?: +guard .*\n){2})((?: +guard .*\n){2,})", shorten, explanation)
+    return re.sub(r"(?m)((?:^ +guard .*\n){2})((?:^ +guard .*\n){2,})", shorten, explanation)
 
 
 def compare(
