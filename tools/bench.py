@@ -92,20 +92,23 @@ def startup(workloads: Workloads) -> Iterator[str | Figure]:
         runs = []
         for _ in range(workload.processes):
             with tempfile.TemporaryDirectory() as cache_dir:
-                eager = fresh_process(cache_dir, name, "eager", "second")
-                cold = fresh_process(cache_dir, name, "polytrace", "second", "new_size")
+                eager = fresh_process(cache_dir, name, "eager", "second", "new_sizes")
+                cold = fresh_process(cache_dir, name, "polytrace", "second", "new_sizes")
                 restart = fresh_process(cache_dir, name, "polytrace")
             if restart["recordings"] or not restart["disk_hits"]:
                 raise SystemExit("The call after a restart was not served from the disk cache")
             runs.append((eager, cold, restart))
         eager, cold, restart = (medians(list(column)) for column in zip(*runs, strict=True))
-        how = "recorded" if cold["new_size_recordings"] else "confirmed"
-        new_size = "the first call at {}x{}, {}".format(*workload.new_size, how)
+        new_sizes = []
+        for size in (f"{height}x{width}" for height, width in workload.new_sizes):
+            how = "recorded" if cold[f"{size}_recordings"] else "confirmed"
+            new_sizes.append((f"eager's own first call at {size}", eager, size, ""))
+            new_sizes.append((f"the first call at {size}, {how}", cold, size, "later"))
         for label, figures, call, target in [
             ("eager's own first call", eager, "first", ""),
             ("wrapping and the first call", cold, "first", "first"),
             ("the second call", cold, "second", "later"),
-            (new_size, cold, "new_size", "later"),
+            *new_sizes,
             ("wrapping and the first call after a restart", restart, "first", "restart"),
         ]:
             taken = format_seconds(figures[f"{call}_seconds"])

@@ -33,7 +33,7 @@ def record_entries(root: Path, count: int) -> list[Path]:
 
 
 def list_entries(folder: Path, count: int) -> None:
-    command = [Path(sys.executable).parent / "polytrace", "ls", "--cache-dir", folder]
+    command = [str(Path(sys.executable).parent / "polytrace"), "ls", "--cache-dir", str(folder)]
     rows = subprocess.run(command, capture_output=True, check=True).stdout.count(b"\n") - 1
     if rows != count:
         raise RuntimeError(f"polytrace ls listed {rows} of {count} entries")

@@ -1,6 +1,7 @@
 """The first calls and the peak memory of one fresh process, printed as JSON for bench.py."""
 
 import argparse
+import functools
 import json
 import re
 import statistics
@@ -24,7 +25,8 @@ def peak_bytes() -> int:
 def measure(workload: Workload, engine: str, calls: list[str]) -> dict[str, float]:
     """Each call's time, in seconds and in steady eager calls of this process at the same size."""
     model = workload.build()
-    usual, new = workload.inputs(*workload.size), workload.inputs(*workload.new_size)
+    usual = workload.inputs(*workload.size)
+    new = {f"{h}x{w}": workload.inputs(h, w) for h, w in workload.new_sizes if "new_sizes" in calls}
 
     start = time.perf_counter()
     run = ENGINES[engine](workload, model)
@@ -35,9 +37,10 @@ def measure(workload: Workload, engine: str, calls: list[str]) -> dict[str, floa
     if "second" in calls:
         times["second"] = seconds(lambda: run(*usual))
         figures["peak_bytes"] = peak_bytes()
-    if "new_size" in calls:
-        times["new_size"] = seconds(lambda: run(*new))
-        figures["new_size_recordings"] = polytrace.stats(model).recordings - stats.recordings
+    for size, inputs in new.items():
+        before = polytrace.stats(model).recordings
+        times[size] = seconds(functools.partial(run, *inputs))
+        figures[f"{size}_recordings"] = polytrace.stats(model).recordings - before
 
     # The first call at a size ran eager's own kernels, so they are warm.
     plain = ENGINES["eager"](workload, polytrace.unwrap(model))
@@ -50,7 +53,7 @@ def measure(workload: Workload, engine: str, calls: list[str]) -> dict[str, floa
     unit = steady(usual)
     for call, taken in times.items():
         figures[f"{call}_seconds"] = taken
-        figures[call] = taken / (steady(new) if call == "new_size" else unit)
+        figures[call] = taken / (steady(new[call]) if call in new else unit)
     return figures
 
 
@@ -58,6 +61,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("engine", choices=ENGINES)
-    parser.add_argument("calls", nargs="*", help="what follows the first: second, new_size")
+    parser.add_argument("calls", nargs="*", help="what follows the first: second, new_sizes")
     arguments = parser.parse_args()
     print(json.dumps(measure(WORKLOADS[arguments.workload], arguments.engine, arguments.calls)))

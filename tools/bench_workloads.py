@@ -20,7 +20,7 @@ class Workload:
     call: Callable[..., torch.Tensor]  # of the model and the inputs
     inputs: Callable[[int, int], Inputs]
     size: tuple[int, int]
-    new_size: tuple[int, int]
+    new_sizes: tuple[tuple[int, int], ...]  # met in this order, after the second call
     rounds: int  # of steady calls, in the benchmark's own process
     processes: int  # for each figure that needs a fresh one
     eager_calls: int  # in each of those, to set the unit
@@ -35,7 +35,7 @@ WORKLOADS = {
         call=lambda model, latent: model.decode(latent).sample,
         inputs=lambda height, width: (torch.randn(1, 4, height, width),),
         size=(32, 32),
-        new_size=(31, 33),
+        new_sizes=((31, 33),),
         rounds=5,
         processes=3,
         eager_calls=1,
@@ -47,9 +47,9 @@ WORKLOADS = {
         call=lambda model, *inputs: model(*inputs).sample,
         inputs=models.unet_inputs,
         size=(16, 16),
-        new_size=(15, 17),
+        new_sizes=((12, 20), (15, 17)),  # the same upsampling path, then the other
         rounds=100,
-        processes=3,
+        processes=5,
         eager_calls=11,
         targets={"speed": 1.5, "first": 5, "later": 2.5},
     ),

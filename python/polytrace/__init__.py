@@ -71,7 +71,7 @@ def wrap(
     if _C.is_disabled():
         return model
 
-    wrappers = [model] if isinstance(model, Wrapper) else []
+    wrappers: list[Wrapper] = [model] if isinstance(model, Wrapper) else []
     if is_function(model) and not wrappers:
         name = getattr(model, "__qualname__", type(model).__name__)
         return cast(_Model, Wrapper(cast(Any, model), name, Options(**given)))

@@ -39,7 +39,7 @@ class Installation:
         return found if isinstance(found, Installation) else None
 
     def __call__(self) -> Any:
-        state = type(self.model).__getstate__(self.model)  # type: ignore[no-untyped-call]
+        state = type(self.model).__getstate__(self.model)
         return self._without_wrappers(state) if isinstance(state, dict) else state
 
     def _replicate(self) -> torch.nn.Module:

@@ -62,7 +62,7 @@ OPAQUE_CLASSES: tuple[type, ...] = (
     torch._ops.OpOverloadPacket,
     torch._ops._OpNamespace,
     torch._ops._Ops,
-    typing._Final,  # type: ignore[attr-defined]
+    typing._Final,
 )
 LOGGER_CLASSES = (logging.Logger,)
 IDENTITY_CLASSES = (
@@ -227,7 +227,7 @@ def _owner_of(function: Callable[..., object]) -> type | None:
 def name_of_builtin(function: Callable[..., object]) -> str:
     owner = _owner_of(function)
     prefix = owner.__name__ if owner else function.__module__
-    prefix = {"builtins": None, "TensorBase": "Tensor"}.get(prefix, prefix)
+    prefix = {"builtins": "", "TensorBase": "Tensor"}.get(prefix, prefix)
     return f"{prefix}.{function.__name__}" if prefix else function.__name__
 
 
@@ -256,9 +256,9 @@ def setting_behind(function: Callable[..., object]) -> object:
     return tuple(warnings.filters) if function.__module__ == "_warnings" else function()
 
 
-def is_pure_script(function: torch.jit.ScriptFunction) -> bool:  # type: ignore[type-arg]
+def is_pure_script(function: typing.Any) -> bool:
     """TorchScript's interpreter does these without dispatching an operation."""
-    graph = function.inlined_graph  # type: ignore[attr-defined]
+    graph = function.inlined_graph
     return not any(graph.findAllNodes(f"prim::{kind}") for kind in ("tolist", "Print", "PythonOp"))
 
 
