@@ -85,7 +85,7 @@ def wrap(
 
 
 def _folder_named(cache_dir: object) -> bytes:
-    if cache_dir is False:
+    if cache_dir is False or cache_dir == "off":
         return b""
     if not isinstance(cache_dir, str | os.PathLike):
         raise TypeError(f"cache_dir must be a path or False, not {cache_dir!r}")

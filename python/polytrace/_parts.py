@@ -1,13 +1,13 @@
 """Finds the parts of a model or a pipeline, and puts wrappers into them."""
 
+import copy
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
 
 from ._wrapper import ClassMethod, Options, Wrapper
-
-_OVERRIDES = ("__getstate__", "_replicate_for_data_parallel", "_apply")
 
 
 class Installation:
@@ -31,16 +31,28 @@ class Installation:
             target = attributes.get(slot) or ClassMethod(model, name)
             attributes[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options)
             self.wrappers.append(attributes[slot])
-        attributes.update(zip(_OVERRIDES, (self, self._replicate, self._apply), strict=True))
+        attributes["__getstate__"] = self
+        for name, override in [
+            ("_replicate_for_data_parallel", self._replicate),
+            ("_apply", self._apply),
+        ]:
+            if name not in attributes or _is_override(attributes[name]):
+                attributes[name] = override
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Installation | None":
         found = vars(model).get("__getstate__")
-        return found if isinstance(found, Installation) else None
+        return found if isinstance(found, Installation) and found.wrappers else None
 
     def __call__(self) -> Any:
         state = type(self.model).__getstate__(self.model)
         return self._without_wrappers(state) if isinstance(state, dict) else state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Installation":
+        """For a model with a `__deepcopy__` of its own, whose copy gets the plain methods."""
+        idle = memo[id(self)] = object.__new__(Installation)
+        idle.model, idle.wrappers = copy.deepcopy(self.model, memo), []
+        return idle
 
     def _replicate(self) -> torch.nn.Module:
         """DataParallel copies the attributes, and its replica must not run this model."""
@@ -73,11 +85,17 @@ class Installation:
         plain = {}
         for name, value in attributes.items():
             if not any(value is wrapper for wrapper in self.wrappers):
-                if name not in _OVERRIDES:
+                if not _is_override(value):
                     plain[name] = value
             elif not (isinstance(value.target, ClassMethod) and value.target.name == name):
                 plain[name] = value.__wrapped__
         return plain
+
+
+def _is_override(value: object) -> bool:
+    return isinstance(
+        value.__self__ if isinstance(value, types.MethodType) else value, Installation
+    )
 
 
 def parts_of(model: object) -> list[torch.nn.Module]:

@@ -12,7 +12,13 @@ void Journal::before_writing(const at::Tensor& tensor) {
                           [&](const Write& write) { return write.tensor.is_same(tensor); })) {
     return;
   }
-  writes_.push_back({tensor, tensor.detach().clone()});
+  // An expanded tensor may be filled, but not copied into.
+  at::Tensor distinct = tensor;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1)
+      distinct = distinct.detach().narrow(dim, 0, 1);
+  }
+  writes_.push_back({distinct, distinct.detach().clone()});
 }
 
 void Journal::before_drawing(const at::Generator& generator) {

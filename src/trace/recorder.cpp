@@ -55,6 +55,7 @@ const c10::IValue* find_argument(const c10::FunctionSchema& schema,
 
 // Dropout and attention are tagged as random even where their arguments switch that off.
 bool draws_random_numbers(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  if (!op.operator_name().name.starts_with("aten::")) return true;  // few declare it
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
   const auto* train = find_argument(op.schema(), arguments, "train");
   const auto* rate = find_argument(op.schema(), arguments, "dropout_p");
@@ -174,7 +175,10 @@ void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
   bool about_masks = !node.random;
   for_each_value(node.arguments, [&](ValueId id) { about_masks = about_masks && is_mask_[id]; });
   // `if mask.all():` has two outcomes and comes early, so each can have a binding of its own.
-  node.asks = about_masks && node.op.operator_name().name == "aten::is_nonzero";
+  // A replay that gets the other answer starts again, and only ATen's effects can be undone.
+  ran_custom_code_ |= !node.op.operator_name().name.starts_with("aten::");
+  node.asks =
+      about_masks && !ran_custom_code_ && node.op.operator_name().name == "aten::is_nonzero";
   const size_t known_values = tape_.values.size();
   for (const c10::IValue& result : results) node.results.push_back(tape_result(node, result));
   for (size_t id = known_values; id < is_mask_.size(); ++id)

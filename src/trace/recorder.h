@@ -53,6 +53,7 @@ class Recorder final : public Interceptor {
   ska::flat_hash_map<const c10::StorageImpl*, ValueId> storage_of_;
   std::vector<int64_t> offsets_;
   std::vector<bool> is_mask_;  // made only of integer or boolean arguments of rank 2 or more
+  bool ran_custom_code_ = false;
   std::vector<Borrowed> borrowed_;
   // Weak references keep the addresses above from being reused, and let the data be freed.
   std::vector<WeakTensor> tensors_;

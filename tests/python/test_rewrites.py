@@ -120,7 +120,14 @@ def test_holds_back(name, rest):
     assert f"{name} x" not in replay_everywhere(rest)
 
 
-@pytest.mark.parametrize("use", [lambda count: count > 0, lambda count: 1 / (count[0] + 1e-8)])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda count: count == 576,
+        lambda count: 1 / (count[0] + 1e-8),
+        lambda count: count.flip(-1).sum(1) > 0,
+    ],
+)
 def test_a_convolved_mask_keeps_its_exact_zeros(use):
     ones, mask = torch.ones(64, 64, 3, 3), torch.ones(1, 64, 32, 32)
     mask[..., 5:18, 7:21] = 0

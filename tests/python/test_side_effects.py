@@ -218,6 +218,36 @@ def test_writes_to_tensors_are_replayed():
     assert pair.wrapped.count == 2
 
 
+def test_effects_before_a_question_about_a_mask_happen_once():
+    def rest(self, x, total, mask):
+        total[0].expand(3).fill_(2.0)
+        total += torch.rand(())
+        return x + total if mask.all() else x - total
+
+    pair, x = Pair(Net(rest)), picture()
+    for last, settling in [(True, 1), (False, 1), (True, 0), (False, 0)]:
+        mask = torch.tensor([[True, last]])
+        pair.replays_with(lambda model, mask=mask: model(x, torch.zeros(8), mask), settling)
+
+
+def test_a_custom_operator_runs_once_for_each_call():
+    calls = []
+
+    @torch.library.custom_op("polytrace_test::count", mutates_args=())
+    def count(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x + 1
+
+    count.register_fake(torch.empty_like)
+    operator = torch.ops.polytrace_test.count.default
+    always = polytrace.wrap(lambda x, mask: operator(x))
+    asking = polytrace.wrap(lambda x, mask: operator(x) + (1 if mask.all() else 2))
+    for last in [True, False] * 3:
+        for function in (always, asking):
+            function(torch.ones(2), torch.tensor([[True, last]]))
+    assert len(calls) == 12 and polytrace.stats(always).replays == 5
+
+
 def test_a_replay_that_fails_halfway_writes_once():
     def rest(self, x, total, index):
         total += torch.rand(())

@@ -124,6 +124,16 @@ def test_a_copy_is_a_plain_model_of_its_own(duplicate):
     pair.replays(x, settling=0)
 
 
+def test_a_model_with_a_deepcopy_of_its_own():
+    layer, x = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4)), torch.ones(4)
+    want = polytrace.wrap(layer)(x)
+    other = copy.deepcopy(layer).double()
+    assert "not wrapped" in polytrace.explain(other)
+    for _ in range(2):
+        assert_matches(polytrace.wrap(other)(x.double()).float(), want)
+    assert polytrace.stats(other).replays == 1 and layer.bias.dtype == torch.float32
+
+
 def test_saved_models_do_not_need_polytrace(tmp_path):
     pair, z = Pair(models.vae()), picture()
     want = pair.replays_with(lambda vae: vae.decode(z).sample)

@@ -24,6 +24,7 @@ std::string candidates(const std::set<std::string>& names) {
 }
 
 std::string choose_model(const std::vector<Stored>& entries, const std::string& typed) {
+  if (typed.empty()) throw std::runtime_error("the model's name is empty");
   std::set<std::string> models;
   for (const Stored& entry : entries) models.insert(entry.specialization.model);
   if (models.contains(typed)) return typed;

@@ -1,10 +1,25 @@
 #include "kernels/cpu/convolution.h"
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "kernels/cpu/algorithms.h"
 
 namespace polytrace::kernels::cpu {
+namespace {
+
+// A pixel whose channels are all zero marks a mask or a masked image. Nearly every other pixel is
+// passed over at its first channel.
+bool has_blank_pixel(const Convolution& conv) {
+  const float* const end = conv.input + conv.batch * conv.y.source * conv.x.source * conv.channels;
+  for (const float* pixel = conv.input; pixel != end; pixel += conv.channels) {
+    if (std::all_of(pixel, pixel + conv.channels, [](float value) { return value == 0; }))
+      return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 bool applies(Algorithm algorithm, const Convolution& conv) {
   if (algorithm == Algorithm::kDirect) return true;
@@ -27,6 +42,11 @@ Algorithm choose_algorithm(const Convolution& conv) {
       best = algorithm;
       fewest_cycles = cycles;
     }
+  }
+  // Winograd would leave rounding noise where eager has exact zeros, which models go on to test.
+  if (best != Algorithm::kDirect && conv.affine == nullptr && conv.input != nullptr &&
+      has_blank_pixel(conv)) {
+    return Algorithm::kDirect;
   }
   return best;
 }

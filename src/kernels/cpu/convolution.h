@@ -48,7 +48,8 @@ enum class Algorithm : uint8_t {
 
 bool applies(Algorithm algorithm, const Convolution& conv);
 
-// The cheapest by a model of the work. It depends on the sizes and the instruction set alone.
+// The cheapest by a model of the work. It depends on the sizes and the instruction set alone,
+// except that an input with blank pixels is convolved directly.
 Algorithm choose_algorithm(const Convolution& conv);
 
 void convolve(const Convolution& conv, Algorithm algorithm);
