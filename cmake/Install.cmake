@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/polytrace")
 
 install(TARGETS polytrace EXPORT polytrace INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-install(TARGETS polytrace_cli)
+install(TARGETS polytrace_cli polytrace_cli_torchscript)
 install(DIRECTORY include/polytrace TYPE INCLUDE)
 install(EXPORT polytrace NAMESPACE polytrace:: FILE polytraceTargets.cmake
         DESTINATION "${package_folder}")

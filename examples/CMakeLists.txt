@@ -11,3 +11,7 @@ add_test(NAME denoise_example COMMAND denoise)
 set_tests_properties(
   denoise_example PROPERTIES ENVIRONMENT POLYTRACE_CACHE_DIR=off PASS_REGULAR_EXPRESSION
                              "UNetImpl: 10 replays, 0 confirmations, 2 recordings, 0 fallbacks")
+
+# Run by the Python tests, which make the files that it needs.
+add_executable(run_export run_export.cpp)
+target_link_libraries(run_export PRIVATE Libtorch::Libtorch)

@@ -17,6 +17,7 @@ python_add_library(
   extension/snapshot_code.cpp
   extension/snapshot_objects.cpp
   extension/torch_objects.cpp
+  extension/torchscript.cpp
   extension/tree.cpp
   extension/watch.cpp)
 polytrace_unity(_C)
@@ -30,8 +31,12 @@ install(TARGETS _C polytrace LIBRARY DESTINATION polytrace COMPONENT python EXCL
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_for.py" DESTINATION polytrace
         COMPONENT python EXCLUDE_FROM_ALL)
 add_custom_target(wheel_contents)
-add_dependencies(wheel_contents _C polytrace_cli)
+add_dependencies(wheel_contents _C polytrace_cli polytrace_cli_torchscript)
 if(SKBUILD)
-  install(TARGETS polytrace_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}"
+  # A program gets no `import torch`. It looks in its own environment, then where it was built.
+  set(own_torch "../lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages/torch")
+  set_target_properties(polytrace_cli_torchscript
+                        PROPERTIES INSTALL_RPATH "$ORIGIN/${own_torch}/lib;${Libtorch_LIBRARY_DIR}")
+  install(TARGETS polytrace_cli polytrace_cli_torchscript RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}"
           COMPONENT python EXCLUDE_FROM_ALL)
 endif()

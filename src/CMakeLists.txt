@@ -3,6 +3,7 @@ add_subdirectory(kernels)
 add_subdirectory(log)
 add_subdirectory(passes)
 add_subdirectory(store)
+add_subdirectory(torchscript)
 add_subdirectory(trace)
 
 add_library(
@@ -10,10 +11,13 @@ add_library(
   api/engine.cpp
   api/module_state.cpp
   api/source_line.cpp
+  api/studies.cpp
+  api/torchscript.cpp
   api/value_tree.cpp
   replay/journal.cpp
   replay/plan.cpp
   runtime/cache.cpp
+  runtime/coverage.cpp
   runtime/function.cpp
   runtime/keys.cpp
   runtime/learn.cpp
@@ -27,7 +31,7 @@ target_include_directories(polytrace PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_link_libraries(
   polytrace
   PUBLIC Libtorch::Libtorch
-  PRIVATE polytrace_trace polytrace_passes polytrace_kernels polytrace_store)
+  PRIVATE polytrace_torchscript polytrace_trace polytrace_passes polytrace_kernels polytrace_store)
 
 # GCC's libbacktrace gives the lines of guards in C++ models. Without it they name the wrap call.
 find_library(BACKTRACE_LIBRARY libbacktrace.a HINTS ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 import bench_cli
+import bench_torchscript
 import models
 import polytrace
 from bench_workloads import ENGINES, WORKLOADS, Workload
@@ -145,8 +146,27 @@ def cli(_: Workloads) -> Iterator[str | Figure]:
     yield Figure("ls", many / few, against(many, few), at_most=10)
 
 
+def torchscript(workloads: Workloads) -> Iterator[str | Figure]:
+    """An export's steady calls"""
+    for workload in workloads.values():
+        yield workload.title
+        times = bench_torchscript.measure(workload)
+        yield Figure(
+            "polytrace::load, in the wrapped model's speed",
+            times["wrapped"] / times["loaded"],
+            against(times["loaded"], times["wrapped"]),
+            at_least=0.9,
+        )
+        yield Figure(
+            "stock libtorch, in a plain trace's time",
+            times["stock"] / times["trace"],
+            against(times["stock"], times["trace"]),
+            at_most=1.05,
+        )
+
+
 SECTIONS: dict[str, Callable[[Workloads], Iterator[str | Figure]]] = {
-    section.__name__: section for section in (speed, startup, state, cli)
+    section.__name__: section for section in (speed, startup, state, cli, torchscript)
 }
 
 

@@ -4,6 +4,7 @@
 #include <ATen/core/ivalue.h>
 #include <c10/util/FunctionRef.h>
 
+#include <functional>
 #include <memory>
 #include <source_location>
 #include <string>
@@ -24,6 +25,13 @@ struct Model {
   std::source_location where;
 };
 
+// A call that is yet to be made.
+struct Invocation {
+  c10::IValue arguments;
+  const std::type_info* types;
+  std::function<c10::IValue(const c10::IValue& arguments)> body;
+};
+
 struct Wrapping;
 
 class Engine {
@@ -36,6 +44,7 @@ class Engine {
   c10::IValue call(const c10::IValue& arguments, const std::type_info& types, Body body) const;
   Stats stats() const;
   std::string explain() const;
+  Wrapping& wrapping() const { return *wrapping_; }
 
  private:
   std::shared_ptr<Wrapping> wrapping_;

@@ -36,17 +36,23 @@ class Wrapped {
   auto operator()(const Arguments&... arguments) const {
     using Result = std::decay_t<std::invoke_result_t<Callable&, const Arguments&...>>;
     static_assert(!std::is_void_v<Result>, "a wrapped model must return its result");
-    using Tuple = std::tuple<detail::Stored<Arguments>...>;
-    const auto body = [&](const c10::IValue& tuple) {
-      return c10::IValue(std::apply(*callable_, tuple.to<Tuple>()));
-    };
-    return engine_.call(c10::IValue(Tuple(arguments...)), typeid(Tuple), body)
-        .template to<Result>();
+    const detail::Invocation call = invocation(arguments...);
+    return engine_.call(call.arguments, *call.types, call.body).template to<Result>();
   }
 
   Stats stats() const { return engine_.stats(); }
   // Each specialization with its guards and hits, and the reason for each recording and fallback.
   std::string explain() const { return engine_.explain(); }
+
+  // These two are for polytrace/torchscript.h.
+  const detail::Engine& engine() const { return engine_; }
+  template <class... Arguments>
+  detail::Invocation invocation(const Arguments&... arguments) const {
+    using Tuple = std::tuple<detail::Stored<Arguments>...>;
+    return {c10::IValue(Tuple(arguments...)), &typeid(Tuple), [this](const c10::IValue& tuple) {
+              return c10::IValue(std::apply(*callable_, tuple.to<Tuple>()));
+            }};
+  }
 
  private:
   std::shared_ptr<Callable> callable_;

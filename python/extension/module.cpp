@@ -3,6 +3,7 @@
 
 #include "engine.h"
 #include "policy.h"
+#include "torchscript.h"
 
 namespace polytrace::python {
 namespace {
@@ -58,6 +59,7 @@ PYBIND11_MODULE(_C, module) {
            })
       .def("graphs", [](const Engine& engine) { return engine.function.graph_hashes(); })
       .def("explain", [](const Engine& engine) { return engine.function.explain(); });
+  bind_torchscript(module);
 }
 
 }  // namespace polytrace::python

@@ -2,10 +2,12 @@
 
 #include <utility>
 
+#include "api/studies.h"
 #include "arguments.h"
 #include "bytecode.h"
 #include "result.h"
 #include "torch_objects.h"
+#include "torchscript/lowering.h"
 #include "watch.h"
 
 namespace polytrace::python {
@@ -37,6 +39,10 @@ class PythonCall final : public runtime::Call {
   PythonCall(Engine& engine, py::object call) : engine_(engine), call_(std::move(call)) {}
 
   py::object result;
+
+  std::vector<at::Tensor> input_tensors() const {
+    return arguments_ ? arguments_->signature().inputs.tensors : std::vector<at::Tensor>();
+  }
 
   std::string locate() override {
     const py::gil_scoped_acquire gil;
@@ -164,9 +170,41 @@ class PythonCall final : public runtime::Call {
   Findings findings_;
 };
 
+// The real call is made out of the tracer's sight, and the guarded dispatch is traced in its place.
+py::object call_under_tracer(Engine& engine, const py::object& arguments) {
+  if (py::module_::import("torch.onnx").attr("is_in_onnx_export")().cast<bool>()) {
+    return invoke(engine.target, arguments);
+  }
+  std::unique_ptr<PythonCall> call;
+  runtime::Study study;
+  torchscript::without_tracing([&] {
+    study = api::settle([&] {
+      call = std::make_unique<PythonCall>(engine, arguments);
+      return engine.function.study(*call);
+    });
+  });
+  const std::string& name = engine.function.name();
+  if (study.refusal) {
+    throw FallbackError(name + " cannot be traced with guards because " + study.refusal->text() +
+                        ". Unwrap it for a plain trace");
+  }
+  torchscript::trace_call(api::method_of("guarded", name, {&study.lesson.coverage, 1}),
+                          *study.lesson.derivation, call->input_tensors(),
+                          call->outcome(/*to_keep=*/false).outputs);
+  return std::move(call->result);
+}
+
 }  // namespace
 
+runtime::Study study_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
+  PythonCall call(engine, py::make_tuple(args, kwargs));
+  return engine.function.study(call);
+}
+
 py::object make_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
+  if (torchscript::is_tracing() && !runtime::stands_aside()) {
+    return call_under_tracer(engine, py::make_tuple(args, kwargs));
+  }
   PythonCall call(engine, py::make_tuple(args, kwargs));
   engine.function(call);
   return std::move(call.result);

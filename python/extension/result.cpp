@@ -91,7 +91,39 @@ class ResultReader final : private TreeReader {
   runtime::Outcome outcome_;
 };
 
+using NamedOutputs = std::vector<std::pair<std::string, size_t>>;
+
+// An output class of diffusers or transformers holds each tensor as an item and as an attribute.
+void name_outputs(const Tree& tree, const std::string& path, NamedOutputs& found) {
+  if (tree.kind == Kind::Leaf &&
+      std::ranges::count(found, path, &NamedOutputs::value_type::first) == 0) {
+    found.emplace_back(path, tree.index);
+  }
+  const auto name_pairs = [&](const std::vector<Tree>& pairs) {
+    for (size_t i = 0; i + 1 < pairs.size(); i += 2) {
+      const std::string_view key = pairs[i].kind == Kind::Constant ? text_of(pairs[i].object) : "";
+      name_outputs(pairs[i + 1],
+                   key.empty() ? c10::str(path, "[", i, "]") : c10::str(path, ".", key), found);
+    }
+  };
+  if (tree.kind == Kind::Mutable && tree.object != nullptr &&
+      PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(tree.object), &PyDict_Type) != 0) {
+    name_pairs(tree.items);
+  } else {
+    for (size_t i = 0; i < tree.items.size(); ++i) {
+      name_outputs(tree.items[i], c10::str(path, "[", i, "]"), found);
+    }
+  }
+  name_pairs(tree.attributes);
+}
+
 }  // namespace
+
+NamedOutputs named_outputs(const runtime::Recipe& recipe) {
+  NamedOutputs found;
+  name_outputs(static_cast<const Blueprint*>(recipe.detail.get())->result, "", found);
+  return found;
+}
 
 runtime::Outcome take_apart(PyObject* result, const Arguments& arguments, const Snapshot& snapshot,
                             Snapshot* keeper) {

@@ -12,9 +12,22 @@ from . import _compatibility  # noqa: F401  must come before the extension is lo
 from . import _C
 from ._C import FallbackError, VerificationError
 from ._parts import Installation, installations_in, is_function, parts_of, wrappers_in
+from ._torchscript import CheckReport, check, export, warm
 from ._wrapper import Options, Wrapper
 
-__all__ = ["FallbackError", "Stats", "VerificationError", "explain", "stats", "unwrap", "wrap"]
+__all__ = [
+    "CheckReport",
+    "FallbackError",
+    "Stats",
+    "VerificationError",
+    "check",
+    "explain",
+    "export",
+    "stats",
+    "unwrap",
+    "warm",
+    "wrap",
+]
 
 _Model = TypeVar("_Model")
 

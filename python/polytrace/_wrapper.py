@@ -92,6 +92,8 @@ def _source_of(function: Callable[..., Any]) -> str:
 
 
 def _parameters_of(function: Callable[..., Any]) -> list[str]:
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):

@@ -8,6 +8,7 @@
 #include "api/module_state.h"
 #include "api/source_line.h"
 #include "api/value_tree.h"
+#include "api/wrapping.h"
 #include "graph/hasher.h"
 #include "runtime/function.h"
 
@@ -229,6 +230,18 @@ c10::IValue Engine::call(const c10::IValue& arguments, const std::type_info& typ
   NativeCall call(*wrapping_, arguments, types, body);
   wrapping_->function(call);
   return std::move(call.result);
+}
+
+runtime::Function& function_of(const Engine& engine) { return engine.wrapping().function; }
+
+StateId present_state(const Engine& engine) {
+  Wrapping& wrapping = engine.wrapping();
+  return wrapping.states.find(api::ModuleState(wrapping.model, wrapping.function.options()));
+}
+
+runtime::Study study(const Engine& engine, const Invocation& invocation) {
+  NativeCall call(engine.wrapping(), invocation.arguments, *invocation.types, invocation.body);
+  return function_of(engine).study(call);
 }
 
 Stats Engine::stats() const { return wrapping_->function.stats(); }

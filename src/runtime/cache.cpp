@@ -45,8 +45,13 @@ void Entry::set_rewrites(std::vector<std::string> rewrites) {
   rewrites_ = std::move(rewrites);
 }
 
-Binding::Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe)
-    : state(state), entry(std::move(entry)), recipe(std::move(recipe)), answers(tape.answers()) {
+Binding::Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe,
+                 std::shared_ptr<Coverage> coverage)
+    : state(state),
+      entry(std::move(entry)),
+      recipe(std::move(recipe)),
+      coverage(std::move(coverage)),
+      answers(tape.answers()) {
   std::ranges::copy_if(tape.values, std::back_inserter(weights_),
                        [](const trace::Value& value) { return value.state.defined(); });
   tape_ = std::move(tape);
@@ -90,6 +95,27 @@ void Cache::unbind(const std::string& key) {
   Discarded discarded;
   const std::scoped_lock lock(mutex_);
   bindings_.erase(key, discarded);
+}
+
+std::shared_ptr<Coverage> Cache::coverage(const std::string& key, Call& call) const {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [_, binding] : bindings_.entries()) {
+      if (binding->coverage->key == key) return binding->coverage;
+    }
+  }
+  return std::make_shared<Coverage>(key, call.input_names());
+}
+
+std::vector<std::shared_ptr<Coverage>> Cache::coverages(StateId state) const {
+  std::vector<std::shared_ptr<Coverage>> found;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, binding] : bindings_.entries()) {
+    if (binding->state == state && std::ranges::count(found, binding->coverage) == 0) {
+      found.push_back(binding->coverage);
+    }
+  }
+  return found;
 }
 
 std::vector<std::shared_ptr<Derivation>> Cache::derivations(const std::string& context,

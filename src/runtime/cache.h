@@ -12,6 +12,7 @@
 #include "graph/specialization.h"
 #include "replay/plan.h"
 #include "runtime/call.h"
+#include "runtime/coverage.h"
 #include "runtime/limits.h"
 #include "runtime/lru.h"
 #include "trace/generalization.h"
@@ -56,7 +57,8 @@ struct Derivation {
 // One state and one concrete call, tied to the tape that a real run of it left.
 class Binding {
  public:
-  Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe);
+  Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe,
+          std::shared_ptr<Coverage> coverage);
 
   // Whether the model's tensors still have the taped sizes, strides and types.
   bool fits_weights() const;
@@ -66,6 +68,7 @@ class Binding {
   const StateId state;
   const std::shared_ptr<Entry> entry;
   const Recipe recipe;
+  const std::shared_ptr<Coverage> coverage;
   const std::string answers;
   // An earlier binding of the same call, whose masks gave other answers.
   std::shared_ptr<Binding> alternative;
@@ -82,6 +85,11 @@ class Cache {
   std::shared_ptr<Binding> binding(const std::string& key);
   void bind(const std::string& key, std::shared_ptr<Binding> binding);
   void unbind(const std::string& key);
+
+  // The one that bindings share under `key`, or else a new one.
+  std::shared_ptr<Coverage> coverage(const std::string& key, Call& call) const;
+  // The most recently used first.
+  std::vector<std::shared_ptr<Coverage>> coverages(StateId state) const;
 
   // Those whose guards admit `sizes`, the most recently used first.
   std::vector<std::shared_ptr<Derivation>> derivations(const std::string& context,

@@ -18,6 +18,8 @@ namespace {
 using trace::Reason;
 using trace::Refusal;
 
+std::atomic<bool> steps_aside = false;
+
 std::string first_line(std::string_view text) {
   return std::string(text.substr(0, text.find('\n')));
 }
@@ -45,6 +47,9 @@ bool is_disabled() {
   return !value.empty() && value != "0" && value != "false" && value != "no" && value != "off";
 }
 
+void step_aside() { steps_aside = true; }
+bool stands_aside() { return trace::Interception::active() || steps_aside; }
+
 Function::Function(std::string name, std::string source, Options options)
     : name_(std::move(name)), source_(std::move(source)), options_(std::move(options)) {
   const auto folder = options_.cache_dir ? options_.cache_dir : store::default_folder();
@@ -52,7 +57,7 @@ Function::Function(std::string name, std::string source, Options options)
 }
 
 void Function::operator()(Call& call) {
-  if (trace::Interception::active()) return call.run();
+  if (stands_aside()) return call.run();
 
   const Signature* signature = nullptr;
   std::optional<Keys> keys;
@@ -103,7 +108,19 @@ void Function::operator()(Call& call) {
                   options_.exact);
   }
   if (const auto refusal = reason_to_skip(call, *keys)) return fall_back(call, *refusal);
-  watch(call, signature->state == kUnknownState);
+  watch(call, signature->state == kUnknownState, expects_many_sizes_);
+}
+
+Study Function::study(Call& call) {
+  bool state_is_new = false;
+  if (const auto refusal = attempt(call, [&] {
+        if (auto mode = trace::foreign_mode()) throw trace::Refused(Reason::ForeignMode, *mode);
+        state_is_new = call.identify().state == kUnknownState;
+      })) {
+    fall_back(call, *refusal);
+    return {refusal};
+  }
+  return watch(call, state_is_new, /*on_request=*/true);
 }
 
 bool Function::replay_binding(Call& call, const Signature& signature, const Keys& keys,
@@ -158,8 +175,11 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
     cache_.touch(*derivation);
     replayed.entry = cache_.add(derivation->entry);
     replayed.recipe = derivation->recipe;
-    cache_.bind(keys.binding, std::make_shared<Binding>(signature.state, replayed.entry,
-                                                        std::move(tape), replayed.recipe));
+    const auto coverage = cache_.coverage(keys.coverage, call);
+    coverage->add(derivation);
+    cache_.bind(keys.binding,
+                std::make_shared<Binding>(signature.state, replayed.entry, std::move(tape),
+                                          replayed.recipe, coverage));
     return true;
   }
   return false;
@@ -174,7 +194,7 @@ std::optional<Refusal> Function::reason_to_skip(Call& call, const Keys& keys) {
   return schedule_.skip(keys.family, keys.exact, edited);
 }
 
-void Function::watch(Call& call, bool state_is_new) {
+Study Function::watch(Call& call, bool state_is_new, bool on_request) {
   const Signature* signature = nullptr;
   std::optional<Keys> keys;
   std::optional<trace::Recorder> recorder;
@@ -183,7 +203,8 @@ void Function::watch(Call& call, bool state_is_new) {
         keys.emplace(*signature);
         recorder.emplace(signature->inputs, call);
       })) {
-    return fall_back(call, *refusal);
+    fall_back(call, *refusal);
+    return {refusal};
   }
 
   // The model is about to allocate as eager does, on top of whatever the arena holds.
@@ -200,17 +221,17 @@ void Function::watch(Call& call, bool state_is_new) {
   if (const auto refusal = attempt(call, [&] {
         call.check_purity(recorder->refusal());
         Outcome outcome = call.outcome(/*to_keep=*/true);
-        lesson = learn(
-            cache_, disk_.get(), name_,
-            {call, *signature, *keys, recorder->finish(outcome.outputs), std::move(outcome.recipe)},
-            /*for_guards_alone=*/!options_.confirm);
+        lesson = learn(cache_, disk_.get(), name_,
+                       {call, *signature, *keys, recorder->finish(outcome.outputs),
+                        std::move(outcome.recipe)});
         call.keep_state();
       })) {
     {
       const std::scoped_lock lock(mutex_);
       schedule_.refused(keys->family, keys->exact, *refusal);
     }
-    return report_fallback(*refusal);
+    report_fallback(*refusal);
+    return {refusal};
   }
 
   std::string cause = "its sizes or numbers are new";
@@ -223,6 +244,8 @@ void Function::watch(Call& call, bool state_is_new) {
   report_.stats.disk_hits += static_cast<int>(lesson.from_disk);
   schedule_.bound(keys->family, lesson.recorded || state_is_new ? limits::kCostOfDiscovery : 1,
                   "the last time because " + cause);
+  if (on_request) schedule_.replayed(keys->family);
+  return {std::nullopt, lesson, signature->inputs.sizes()};
 }
 
 void Function::fall_back(Call& call, const Refusal& refusal) {

@@ -8,6 +8,7 @@
 #include "runtime/cache.h"
 #include "runtime/call.h"
 #include "runtime/keys.h"
+#include "runtime/learn.h"
 #include "runtime/report.h"
 #include "runtime/schedule.h"
 #include "store/store.h"
@@ -17,6 +18,24 @@ namespace polytrace::runtime {
 // Whether POLYTRACE_DISABLE is set to something that means yes.
 bool is_disabled();
 
+// From now on every wrapped model in this process runs its plain code.
+void step_aside();
+// Whether a call made now must run the plain code: after step_aside, or inside another watch.
+bool stands_aside();
+
+// What came of watching a call: a lesson or a refusal.
+struct Study {
+  std::optional<trace::Refusal> refusal;
+  Lesson lesson;
+  std::vector<int64_t> sizes;
+
+  // Whether the same call may fare better now that it has been made once.
+  bool may_settle() const {
+    return refusal && (refusal->reason == trace::Reason::ChangesState ||
+                       refusal->reason == trace::Reason::UnsupportedArgument);
+  }
+};
+
 class Function {
  public:
   // `source` is the line to blame for a fallback that has no line of its own.
@@ -24,9 +43,16 @@ class Function {
 
   // Leaves the result in `call`.
   void operator()(Call& call);
+  // The same, but watches the model whatever is known of the call.
+  Study study(Call& call);
+  // For a model that must be watched at every new size: that is never held against it.
+  void expect_many_sizes() { expects_many_sizes_ = true; }
+  // One for each set of other arguments, that of the latest call first.
+  auto coverages(StateId state) const { return cache_.coverages(state); }
   // Drops what depends on a snapshot that is going away.
   void forget(StateId state) { cache_.forget(state); }
 
+  const std::string& name() const { return name_; }
   const Options& options() const { return options_; }
   Stats stats() const;
   std::vector<uint64_t> graph_hashes() const;
@@ -44,7 +70,7 @@ class Function {
   bool replay_on_guards(Call& call, const Signature& signature, const Keys& keys,
                         Replayed& replayed);
   std::optional<trace::Refusal> reason_to_skip(Call& call, const Keys& keys);
-  void watch(Call& call, bool state_is_new);
+  Study watch(Call& call, bool state_is_new, bool on_request);
   void fall_back(Call& call, const trace::Refusal& refusal);
   void report_fallback(trace::Refusal refusal);
   void debug(std::string_view decision) const;
@@ -52,6 +78,7 @@ class Function {
   const std::string name_;
   const std::string source_;
   const Options options_;
+  bool expects_many_sizes_ = false;
   Cache cache_;
   std::unique_ptr<store::Store> disk_;
   mutable std::mutex mutex_;  // for the two below

@@ -44,6 +44,11 @@ Keys::Keys(const Signature& signature) {
   append_bytes(context, signature.key.size());
   context += signature.key;
   binding = context + geometry;
+  trace::Modes modes = trace::Modes::current();
+  modes.grad = modes.inference = false;
+  append_bytes(coverage, modes);
+  append_bytes(coverage, signature.state);
+  coverage += signature.key;
   exact = signature.state == kUnknownState ? 0 : graph::hash_bytes(binding);
 }
 

@@ -12,15 +12,30 @@ namespace {
 
 using Entries = std::vector<std::shared_ptr<Entry>>;
 
+bool same_input_strides(const trace::Tape& a, const trace::Tape& b) {
+  return std::ranges::equal(std::span(a.values).first(a.input_count),
+                            std::span(b.values).first(b.input_count), {}, &trace::Value::strides,
+                            &trace::Value::strides);
+}
+
 // Holds the guards derived for this very state and call against what the model has just done.
-// Returns whether any of them foresaw it.
-bool test_derivations(Cache& cache, const Watched& watched, std::span<const int64_t> sizes) {
-  bool foreseen = false;
+// Returns one that foresaw it, or null.
+std::shared_ptr<Derivation> test_derivations(Cache& cache, const Coverage& coverage,
+                                             const Watched& watched,
+                                             std::span<const int64_t> sizes) {
+  auto admitting = coverage.admitting(watched.keys.context, sizes);
   for (const auto& derivation : cache.derivations(watched.keys.context, sizes)) {
-    if (derivation->contradicted || derivation->tape.answers() != watched.tape.answers()) continue;
+    if (std::ranges::count(admitting, derivation) == 0) admitting.push_back(derivation);
+  }
+  std::shared_ptr<Derivation> foreseen;
+  for (const auto& derivation : admitting) {
+    if (derivation->general.read_strides && !same_input_strides(derivation->tape, watched.tape)) {
+      continue;
+    }
+    if (derivation->tape.answers() != watched.tape.answers()) continue;
     if (derivation->recipe.same_as(watched.recipe) &&
         same_program(instantiate(derivation->tape, derivation->general, sizes), watched.tape)) {
-      foreseen = true;
+      if (!foreseen) foreseen = derivation;
     } else {
       log::debug("a call contradicts guards that admit it, so they no longer stand alone");
       derivation->contradicted = true;
@@ -66,16 +81,16 @@ std::string why_record(const Entries& entries, const graph::Graph& concrete,
 
 }  // namespace
 
-Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched,
-             bool for_guards_alone) {
+Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched) {
   const Signature& signature = watched.signature;
   const std::vector<int64_t> sizes = signature.inputs.sizes();
   const graph::Graph concrete = concrete_graph(watched.tape, watched.recipe.structure);
   const Entries entries = cache.entries();
-  const bool foreseen = test_derivations(cache, watched, sizes);
+  const auto coverage = cache.coverage(watched.keys.coverage, watched.call);
+  const auto foreseen = test_derivations(cache, *coverage, watched, sizes);
   const std::optional<uint64_t> code = watched.call.code_entered();
 
-  Lesson lesson{find_confirmed(entries, concrete, sizes)};
+  Lesson lesson{find_confirmed(entries, concrete, sizes), coverage, foreseen};
   if (!lesson.entry && disk != nullptr) {
     if (auto stored = disk->find(model, TORCH_VERSION, concrete, sizes)) {
       lesson.entry = std::make_shared<Entry>(*std::move(stored),
@@ -84,8 +99,7 @@ Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched
     }
   }
   // An equal tape does not prove that no value was read: only a pass without data does.
-  if (!lesson.entry || !code || !lesson.entry->is_vetted_for(*code) ||
-      (for_guards_alone && !foreseen)) {
+  if (!lesson.entry || !code || !lesson.entry->is_vetted_for(*code) || !foreseen) {
     const auto repeat = [&](std::span<const at::Tensor> stand_ins) {
       Outcome repeated = watched.call.run_without_data(stand_ins);
       if (!repeated.recipe.same_as(watched.recipe)) {
@@ -106,17 +120,22 @@ Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched
     }
     lesson.entry = cache.add(lesson.entry);
     if (code) lesson.entry->vet(*code);
-    if (!general.read_strides) {
-      cache.add(std::make_shared<Derivation>(signature.state, watched.keys.context, lesson.entry,
-                                             watched.tape, std::move(general), watched.recipe));
+    // Other code may have come to the same tape under other guards.
+    if (!foreseen || !std::ranges::equal(general.guards, foreseen->general.guards, {},
+                                         &guards::Guard::condition, &guards::Guard::condition)) {
+      lesson.derivation =
+          std::make_shared<Derivation>(signature.state, watched.keys.context, lesson.entry,
+                                       watched.tape, std::move(general), watched.recipe);
     }
   } else {
     lesson.entry = cache.add(lesson.entry);
   }
+  if (!lesson.derivation->general.read_strides) cache.add(lesson.derivation);
+  coverage->confirm(lesson.derivation, sizes);
   if (disk != nullptr) disk->save(lesson.entry->specialization);
   cache.bind(watched.keys.binding,
              std::make_shared<Binding>(signature.state, lesson.entry, std::move(watched.tape),
-                                       std::move(watched.recipe)));
+                                       std::move(watched.recipe), coverage));
   return lesson;
 }
 

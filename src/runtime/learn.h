@@ -11,7 +11,9 @@ namespace polytrace::runtime {
 
 struct Lesson {
   std::shared_ptr<Entry> entry;
-  bool recorded = false;  // as opposed to confirmed
+  std::shared_ptr<Coverage> coverage;
+  std::shared_ptr<Derivation> derivation;  // the one that the call followed
+  bool recorded = false;                   // as opposed to confirmed
   bool from_disk = false;
 };
 
@@ -23,9 +25,8 @@ struct Watched {
   Recipe recipe;
 };
 
-// With `for_guards_alone`, also makes sure of guards that can admit the next size unwatched.
+// Also makes sure of guards that stand alone, for a new size or an export.
 // `disk` may be null. Throws trace::Refused.
-Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched,
-             bool for_guards_alone);
+Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched);
 
 }  // namespace polytrace::runtime

@@ -9,6 +9,7 @@ inline constexpr size_t kBindings = 64;
 inline constexpr size_t kAnswersForOneCall = 4;
 inline constexpr size_t kSpecializations = 64;
 inline constexpr size_t kDerivations = 32;
+inline constexpr size_t kConfirmedSizes = 1024;  // of one specialization
 inline constexpr size_t kStates = 4;
 inline constexpr size_t kFallbackKinds = 32;
 

@@ -8,6 +8,7 @@ add_executable(
   describe.cpp
   diff.cpp
   grid.cpp
+  hand_over.cpp
   inspect.cpp
   main.cpp
   maintain.cpp
@@ -21,3 +22,11 @@ set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS
                                                 POLYTRACE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(polytrace_cli PRIVATE polytrace_store CLI11::CLI11
                                             nlohmann_json::nlohmann_json)
+
+# The verbs that need libtorch. `polytrace` looks for this program beside itself.
+add_executable(polytrace_cli_torchscript text.cpp torchscript_main.cpp)
+polytrace_unity(polytrace_cli_torchscript)
+set_target_properties(polytrace_cli_torchscript PROPERTIES OUTPUT_NAME polytrace-torchscript
+                                                           INSTALL_RPATH "${Libtorch_LIBRARY_DIR}")
+target_link_libraries(polytrace_cli_torchscript PRIVATE polytrace_torchscript polytrace_trace
+                                                        nlohmann_json::nlohmann_json)

@@ -26,6 +26,7 @@ class CommandLine {
     add_shared_options(app_);
     add_inspection();
     add_size_queries();
+    add_check();
     add_maintenance();
   }
 
@@ -68,9 +69,13 @@ class CommandLine {
     verb("ls", "List the entries, the most recently used first", "unet --json", [this] {
       list(catalog(), only_model_, output());
     }).add_option("MODEL", only_model_, "Only this model's");
-    verb("show", "Print an entry's guards, inputs and operations", "3fa9",
-         [this] { show(catalog(), id_, output()); })
-        .add_option("ID", id_, "The entry")
+    verb("show", "Print an entry's guards, inputs and operations, or an export's guards", "3fa9",
+         [this] {
+           const bool is_file = id_.find_first_of("./") != std::string::npos ||
+                                std::filesystem::is_regular_file(id_);
+           is_file ? show_file(id_, output()) : show(catalog(), id_, output());
+         })
+        .add_option("ID", id_, "The entry, or an exported file")
         ->required();
     verb("diff", "Print the guards and operations in which two entries differ", "3fa9 c07e",
          [this] { diff(catalog(), ids_[0], ids_[1], output()); })
@@ -111,6 +116,22 @@ class CommandLine {
     command.add_option("--svg", map_.svg, "Also draw it into this file")->type_name("FILE");
   }
 
+  void add_check() {
+    CLI::App& command =
+        verb("check", "Run a TorchScript file over many sizes; the status is 1 if one fails",
+             "unet.pt --shape x=2x4xHxW --shape t= --dtype t=int64",
+             [this] { check(check_, output()); });
+    command.add_option("FILE", check_.file, "A trace or an export")->required();
+    command.add_option("--shape", check_.shapes, "An argument's sizes, with H, W or as in 8H")
+        ->type_name("NAME=SIZES")
+        ->allow_extra_args(false);
+    command.add_option("--dtype", check_.dtypes, "An argument's dtype (float32)")
+        ->type_name("NAME=TYPE")
+        ->allow_extra_args(false);
+    command.add_option("--range", check_.range, "Of H and W (8-23)")->type_name("FIRST-LAST");
+    command.add_option("--method", check_.method, "The method (forward)")->type_name("NAME");
+  }
+
   void add_maintenance() {
     verb("verify", "Check every entry; the status is 1 if one is damaged", "|| polytrace prune",
          [this] { status_ = verify(catalog(), output()) ? 0 : kFoundDamage; });
@@ -133,7 +154,8 @@ class CommandLine {
          [this] { clear(catalog(), output()); });
   }
 
-  CLI::App app_{"Inspect and maintain polytrace's disk cache.", "polytrace"};
+  CLI::App app_{"Inspect and maintain polytrace's disk cache, and check TorchScript files.",
+                "polytrace"};
   std::string folder_;
   bool json_ = false;
   std::string id_;
@@ -143,6 +165,7 @@ class CommandLine {
   std::optional<std::string> max_size_;
   std::optional<std::string> older_than_;
   MapOptions map_;
+  CheckOptions check_;
   int status_ = 0;
 };
 

@@ -34,6 +34,17 @@ struct MapOptions {
 void map(const Catalog& catalog, const std::string& model, const MapOptions& options,
          Output output);
 
+// These two replace this process.
+void show_file(const std::string& file, Output output);
+struct CheckOptions {
+  std::string file;
+  std::string method = "forward";
+  std::string range = "8-23";
+  std::vector<std::string> shapes;
+  std::vector<std::string> dtypes;
+};
+void check(const CheckOptions& options, Output output);
+
 // Whether nothing is damaged.
 bool verify(const Catalog& catalog, Output output);
 void remove(const Catalog& catalog, const std::vector<std::string>& ids,

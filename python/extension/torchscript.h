@@ -1,0 +1,10 @@
+// The bindings behind warm, export and check.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace polytrace::python {
+
+void bind_torchscript(pybind11::module_& module);
+
+}  // namespace polytrace::python

@@ -1,0 +1,144 @@
+#include "torchscript/dispatch.h"
+
+#include <algorithm>
+
+#include "runtime/cache.h"
+#include "torchscript/syntax.h"
+
+namespace polytrace::torchscript {
+namespace {
+
+std::vector<std::string> size_names(const trace::Tape& tape, std::span<const std::string> inputs) {
+  std::vector<std::string> names;
+  for (size_t id = 0; id < tape.input_count; ++id) {
+    for (int64_t dim = 0; dim < tape.values[id].rank(); ++dim) {
+      names.push_back(c10::str(inputs[id], ".size(", dim, ")"));
+    }
+  }
+  return names;
+}
+
+// Statements that return the first requirement that a call breaks, or an empty string.
+std::string requirements_of(const runtime::Route& route, std::span<const std::string> inputs,
+                            Weights& weights) {
+  const trace::Tape& tape = route.derivation->tape;
+  const trace::Generalization& general = route.derivation->general;
+  std::string text;
+  const auto require = [&](const std::string& condition, const std::string& wording) {
+    text += c10::str(text.empty() ? "  if" : "  elif", " not ", condition,
+                     ":\n    broken = ", string_literal(wording), "\n");
+  };
+  for (size_t id = 0; id < tape.input_count; ++id) {
+    const trace::Value& input = tape.values[id];
+    require(c10::str("v", id, ".dim() == ", input.rank()),
+            c10::str(inputs[id], ".dim() == ", input.rank()));
+    require(c10::str("v", id, ".dtype == ", static_cast<int>(input.dtype)),
+            c10::str(inputs[id], ".dtype == torch.", c10::getDtypeNames(input.dtype).first));
+    for (int64_t dim = 0; dim < input.rank(); ++dim) {
+      if (general.read_strides) {
+        const std::string stride = c10::str(".stride(", dim, ") == ", input.strides[dim]);
+        require(c10::str("v", id, stride), inputs[id] + stride);
+      }
+      const std::string filled = c10::str(".size(", dim, ") >= 1");
+      if (input.sizes[dim] != 0) require(c10::str("v", id, filled), inputs[id] + filled);
+    }
+  }
+  const std::vector<std::string> sources = size_sources(tape);
+  const std::vector<std::string> names = size_names(tape, inputs);
+  for (const guards::Guard& guard : general.guards) {
+    require(spelled(guard.condition, sources), guards::to_string(guard, names));
+  }
+  if (route.only_confirmed) {
+    std::vector<std::string> confirmed;
+    confirmed.reserve(route.confirmed.size());
+    for (const auto& sizes : route.confirmed) {
+      confirmed.push_back(string_literal(c10::str(c10::IntArrayRef(sizes))));
+    }
+    require(c10::str("(str(annotate(List[int], [", joined(sources), "])) in annotate(List[str], [",
+                     joined(confirmed), "]))"),
+            "sizes at which it was confirmed, since another call contradicted its guards");
+  }
+  return "  broken = \"\"\n" + text + "  if broken != \"\":\n    return broken\n" +
+         questions_of(tape, general, weights) + "  return \"\"\n";
+}
+
+std::vector<size_t> outputs_of(const Method& method, const runtime::Derivation& derivation) {
+  const auto& outputs = derivation.tape.outputs;
+  std::vector<size_t> chosen;
+  if (method.select) {
+    chosen = method.select(derivation.recipe);
+  } else {
+    for (size_t i = 0; i < outputs.size(); ++i) chosen.push_back(i);
+  }
+  std::erase_if(chosen, [&](size_t i) { return outputs[i].value() == trace::kNoValue; });
+  if (chosen.empty()) throw std::runtime_error("it returns no tensor");
+  return chosen;
+}
+
+template <class Item>
+size_t intern(std::vector<Item>& items, Item item) {
+  const size_t index = std::ranges::find(items, item) - items.begin();
+  if (index == items.size()) items.push_back(std::move(item));
+  return index;
+}
+
+}  // namespace
+
+std::string dispatch_source(const Method& method, const Convention& convention, Weights& weights) {
+  const std::vector<std::string> names = identifiers(method.input_names);
+  std::vector<std::string> bodies;
+  std::vector<std::pair<std::string, size_t>> cases;  // requirements, and the body behind them
+  std::optional<size_t> result_count;
+  for (const runtime::Route& route : method.routes) {
+    const runtime::Derivation& derivation = *route.derivation;
+    const std::vector<size_t> outputs = outputs_of(method, derivation);
+    if (result_count.value_or(outputs.size()) != outputs.size()) {
+      throw std::runtime_error("the number of tensors that it returns depends on the sizes");
+    }
+    result_count = outputs.size();
+    const size_t body =
+        intern(bodies, body_of(derivation.tape, derivation.general, outputs, weights));
+    intern(cases, {requirements_of(route, names, weights), body});
+  }
+
+  std::vector<std::string> variables;
+  std::vector<std::string> described;
+  std::string sizes;
+  for (const std::string& name : names) {
+    variables.push_back(c10::str("v", variables.size()));
+    described.push_back(name + "={}");
+    sizes += (sizes.empty() ? "" : ", ") + variables.back() + ".size()";
+  }
+  const auto define = [&](const std::string& name, std::span<const std::string> parameters) {
+    return c10::str("def ", name, "(", convention.parameter, parameters.empty() ? "" : ", ",
+                    joined(parameters), "):\n");
+  };
+  const auto call = [&](const std::string& name, std::span<const std::string> arguments) {
+    return c10::str(convention.prefix, name, "(", convention.passed, joined(arguments), ")");
+  };
+  const auto helper = [&](const char* role, const auto& number) {
+    return c10::str("_", method.name, "_", role, number);
+  };
+
+  std::string source;
+  for (size_t i = 0; i < bodies.size(); ++i) {
+    source += define(helper("graph", i), variables) + bodies[i];
+  }
+  std::string choice = define(helper("dispatch", ""), variables);
+  std::string needs;
+  for (size_t i = 0; i < cases.size(); ++i) {
+    const std::string guards = call(helper("guards", i), variables);
+    source += define(helper("guards", i), variables) + cases[i].first;
+    choice += c10::str(i == 0 ? "  if " : "  elif ", guards, " == \"\":\n    result = ",
+                       call(helper("graph", cases[i].second), variables), "\n");
+    needs += c10::str("    message += \"\\n  one needs \" + ", guards, "\n");
+  }
+  choice += c10::str(
+      "  else:\n    message = ", string_literal(method.model + " has no specialization for "),
+      " + ", string_literal(joined(described) + ":"), ".format(", sizes, ")\n", needs,
+      "    raise RuntimeError(message)\n  return result\n");
+  return source + choice + define(method.name, names) + "  return " +
+         call(helper("dispatch", ""), names) + "\n";
+}
+
+}  // namespace polytrace::torchscript

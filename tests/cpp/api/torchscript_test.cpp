@@ -1,0 +1,104 @@
+// warm, export_model, load and check.
+#include <polytrace/torchscript.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "examples/autoencoder.h"
+#include "examples/unet.h"
+#include "tests/cpp/api/support.h"
+
+namespace polytrace::testing {
+namespace {
+
+class TorchScript : public ApiTest {
+ protected:
+  ~TorchScript() override { std::filesystem::remove(path); }
+
+  static auto one_image(int64_t height, int64_t width) { return std::tuple(image(height, width)); }
+
+  static auto unet_call(int64_t height, int64_t width) {
+    return std::tuple(image(height, width), at::randint(1000, {}),
+                      at::randn({1, 7, example::UNetImpl::kTextChannels}));
+  }
+
+  static auto throws_with(const char* text) {
+    return ::testing::ThrowsMessage<std::exception>(HasSubstr(text));
+  }
+
+  const std::string path = c10::str(::testing::TempDir(), "polytrace-export-", getpid(), ".pt");
+};
+
+TEST_F(TorchScript, AnExportServesUnseenSizesWithAndWithoutPolytrace) {
+  example::UNet unet;
+  export_model(wrap(unet), path, unet_call, {{16, 16}, {15, 17}});
+  torch::jit::Module stock = torch::jit::load(path);
+  const Loaded loaded = load(path, {.strict = true});
+  for (const auto& [height, width] : {Size{12, 20}, Size{13, 11}}) {
+    const auto [latent, timestep, text] = unet_call(height, width);
+    const Tensor eager = unet(latent, timestep, text);
+    const auto is_close = [&](const c10::IValue& got) {
+      return matches(got.toTensor().contiguous(), eager.contiguous());
+    };
+    EXPECT_TRUE(is_close(stock.forward({latent, timestep, text})));
+    EXPECT_TRUE(is_close(loaded(latent, timestep, text)));
+    EXPECT_TRUE(is_close(loaded(latent, timestep, text)));
+  }
+  EXPECT_EQ(loaded.stats().replays, 2) << loaded.explain();
+}
+
+TEST_F(TorchScript, AnAutoencoderKeepsBothMethodsInOneFile) {
+  example::Autoencoder vae;
+  const auto decode = wrap(vae, &example::AutoencoderImpl::decode);
+  const auto encode = wrap(vae, &example::AutoencoderImpl::encode);
+  encode(decode(image(4, 4)));
+  export_model({{"decode", decode}, {"encode", encode}}, path);
+
+  const Loaded loaded = load(path);
+  const Tensor latent = image(3, 5);
+  const Tensor decoded = vae->decode(latent);
+  EXPECT_TRUE(matches(loaded.decode(latent), decoded));
+  EXPECT_TRUE(matches(std::get<1>(loaded.encode(decoded)), std::get<1>(vae->encode(decoded))));
+  EXPECT_THAT([&] { loaded(latent); }, throws_with("no method forward"));
+}
+
+TEST_F(TorchScript, ALoadedFileIsNotThrottledByManySizes) {
+  export_model(wrap(Probe()), path, one_image, {{8, 8}});
+  const Loaded loaded = load(path);
+  for (int64_t height = 2; height < 60; ++height) loaded(image(height, 3));
+  loaded(image(59, 3));
+  EXPECT_EQ(loaded.stats().fallbacks, 0) << loaded.explain();
+  EXPECT_EQ(loaded.stats().replays, 1);
+}
+
+TEST_F(TorchScript, WarmReportsHolesAndExportRefusesThem) {
+  const auto fast = wrap([](const Tensor& x) {
+    return x.sym_size(2) % 2 == 0 ? x.relu() : x * x.sum().item<double>();
+  });
+  const std::vector<Hole> holes = warm(fast, one_image, {{8, 8}, {7, 8}});
+  ASSERT_EQ(holes.size(), 1);
+  EXPECT_EQ(holes[0].size, Size(7, 8));
+  EXPECT_THAT(holes[0].reason, HasSubstr("reads a tensor's values"));
+  EXPECT_THAT([&] { export_model(fast, path, one_image, {{7, 8}}); }, throws_with("7x8"));
+  EXPECT_FALSE(std::filesystem::exists(path));
+
+  export_model(fast, path);
+  EXPECT_THAT([&] { load(path)(image(7, 8)); }, throws_with("input0.size(2) % 2 == 0"));
+}
+
+TEST_F(TorchScript, CheckFindsASilentBranchAndOutlivesASegfault) {
+  Probe probe;
+  const auto model = [&](const Tensor& x) {
+    if (x.sym_size(2) == 11) std::raise(SIGSEGV);
+    return x.sym_size(3) % 2 == 0 ? probe(x) : -probe(x);
+  };
+  const CheckReport report = check(model, one_image, {{8, 8}, {11, 8}, {8, 9}, {9, 10}});
+  EXPECT_EQ(report.crashes, std::vector{Size(11, 8)});
+  EXPECT_EQ(report.wrong, std::vector{Size(8, 9)});
+  EXPECT_THAT([&] { report.assert_ok(); }, throws_with("input0.size(3) % 2 == 0"));
+  EXPECT_TRUE(probe->conv->weight.requires_grad());
+}
+
+}  // namespace
+}  // namespace polytrace::testing

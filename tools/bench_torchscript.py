@@ -1,0 +1,53 @@
+"""Times an export beside the wrapped model and beside a plain trace."""
+
+import functools
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.jit._serialization import load  # PyTorch 2.16 dropped the public names
+from torch.jit._trace import trace
+
+import polytrace
+from bench_workloads import Workload
+from timing import interleaved_medians
+
+TOLERANCE = 1e-4
+SETTLING_CALLS = 3  # TorchScript profiles its first calls
+
+
+class Entry(torch.nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.call, self.model = workload.call, workload.build()
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.call(self.model, *inputs)
+
+
+def measure(workload: Workload) -> dict[str, float]:
+    """The median seconds of `wrapped`, `loaded` (by polytrace::load), `stock` and `trace`."""
+    model = Entry(workload)
+    inputs = workload.inputs(*workload.size)
+    expected = model(*inputs)
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        path = Path(scratch, "model.pt")
+        trace(model, inputs, check_trace=False).save(path)
+        runners: dict[str, Any] = {"trace": load(path)}
+        runners["wrapped"] = polytrace.wrap(model, strict=True)
+        polytrace.export(model, path, workload.inputs, [*workload.new_sizes, workload.size])
+        runners["stock"] = load(path)
+        loaded = polytrace._C.Loaded(os.fsencode(path))
+    calls = {name: functools.partial(runner, *inputs) for name, runner in runners.items()}
+    calls["loaded"] = functools.partial(loaded.run, "forward", list(inputs))
+    for name, call in calls.items():
+        for _ in range(SETTLING_CALLS):
+            error = float((call() - expected).abs().max() / expected.abs().max())
+            if not error <= TOLERANCE:
+                raise SystemExit(f"{name} differs from eager by {error:.0e}")
+    if not loaded.replays():
+        raise SystemExit("polytrace::load did not replay")
+    return interleaved_medians(calls, workload.rounds)
