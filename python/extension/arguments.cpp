@@ -104,7 +104,7 @@ void Arguments::note(const Tree& tree, bool closing) {
     roots_.push_back(borrow(tree.object));
 }
 
-void Arguments::note_contents(const Tree& tree, Contents contents) {
+void Arguments::note_contents(const Tree& tree, Contents&& contents) {
   if (tree.kind != Kind::Mutable && tree.kind != Kind::Function) {
     other_contents_.push_back(std::move(contents));
     return;

@@ -34,7 +34,7 @@ class Arguments final : private TreeReader {
   std::optional<Tree> read_leaf(PyObject* object) override;
   Tree read_constant(PyObject* object, bool by_identity) override;
   void note(const Tree& tree, bool closing) override;
-  void note_contents(const Tree& tree, Contents contents) override;
+  void note_contents(const Tree& tree, Contents&& contents) override;
   void name_inputs(const Tree& tree, const std::string& path,
                    std::vector<std::string>& names) const;
 

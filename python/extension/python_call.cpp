@@ -69,7 +69,7 @@ class PythonCall final : public runtime::Call {
 
   const runtime::Signature& identify() override {
     snapshot_ = engine_.find_snapshot(&change_);
-    return arguments_.emplace(call_, snapshot_.get()).signature();
+    return read_arguments().signature();
   }
 
   const runtime::Signature& prepare_to_watch() override {
@@ -79,7 +79,7 @@ class PythonCall final : public runtime::Call {
     } else {
       snapshot_ = engine_.take_snapshot();
     }
-    while (arguments_.emplace(call_, snapshot_.get()).root_in(*snapshot_)) {
+    while (read_arguments().root_in(*snapshot_)) {
     }
     return arguments_->signature();
   }
@@ -162,10 +162,15 @@ class PythonCall final : public runtime::Call {
   }
 
  private:
+  const Arguments& read_arguments() {
+    arguments_ = std::make_unique<Arguments>(call_, snapshot_.get());
+    return *arguments_;
+  }
+
   Engine& engine_;
   py::object call_;
   std::shared_ptr<Snapshot> snapshot_;
-  std::optional<Arguments> arguments_;
+  std::unique_ptr<Arguments> arguments_;
   std::string change_;
   Findings findings_;
 };

@@ -62,7 +62,7 @@ class TreeReader {
   virtual Tree read_constant(PyObject* object, bool by_identity) = 0;
   // Called on entering a container, with its tree as yet empty, and again with `closing`.
   virtual void note(const Tree& tree, bool closing) = 0;
-  virtual void note_contents(const Tree& /*tree*/, Contents /*contents*/) {}
+  virtual void note_contents(const Tree& /*tree*/, Contents&& /*contents*/) {}
 
   const Snapshot* snapshot_;
   Containers containers_;

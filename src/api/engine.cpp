@@ -115,7 +115,7 @@ class NativeCall final : public runtime::Call {
 
   const runtime::Signature& identify() override {
     signature_ = read_arguments();
-    state_.emplace(wrapping_.model, wrapping_.function.options());
+    state_ = std::make_unique<api::ModuleState>(wrapping_.model, wrapping_.function.options());
     for (const at::Tensor& input : signature_.inputs.tensors) {
       if (std::ranges::any_of(state_->tensors, [&](const auto& t) { return t.is_same(input); })) {
         throw Refused(Reason::UnsupportedArgument, "it is one of the model's own tensors");
@@ -132,6 +132,7 @@ class NativeCall final : public runtime::Call {
 
   std::vector<std::string> input_names() override {
     std::vector<std::string> names;
+    names.reserve(signature_.inputs.tensors.size());
     for (size_t i = 0; i < signature_.inputs.tensors.size(); ++i)
       names.push_back(c10::str("input", i));
     return names;
@@ -180,7 +181,7 @@ class NativeCall final : public runtime::Call {
     std::string ignored;
     result = map_leaves(
         *static_cast<const c10::IValue*>(recipe.detail.get()), ignored, Reason::UnsupportedResult,
-        [&](const c10::IValue& leaf) { return leaf.isInt() ? std::move(outputs[next++]) : leaf; });
+        [&](const c10::IValue& leaf) { return leaf.isInt() ? outputs[next++] : leaf; });
   }
 
  private:
@@ -216,7 +217,7 @@ class NativeCall final : public runtime::Call {
   const std::type_info& types_;
   Engine::Body body_;
   runtime::Signature signature_;
-  std::optional<api::ModuleState> state_;
+  std::unique_ptr<api::ModuleState> state_;
 };
 
 }  // namespace

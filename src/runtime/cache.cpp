@@ -54,7 +54,7 @@ Binding::Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, 
       answers(tape.answers()) {
   std::ranges::copy_if(tape.values, std::back_inserter(weights_),
                        [](const trace::Value& value) { return value.state.defined(); });
-  tape_ = std::move(tape);
+  tape_ = std::make_unique<trace::Tape>(std::move(tape));
 }
 
 bool Binding::fits_weights() const {
@@ -65,7 +65,8 @@ bool Binding::fits_weights() const {
 const replay::Plan& Binding::plan(bool exact) {
   const std::scoped_lock lock(mutex_);
   if (tape_) {
-    plan_ = replay::Plan::optimized(*std::exchange(tape_, std::nullopt), exact);
+    const std::unique_ptr<trace::Tape> tape = std::move(tape_);
+    plan_ = std::make_unique<replay::Plan>(replay::Plan::optimized(std::move(*tape), exact));
     entry->set_rewrites(plan_->rewrites());
   }
   TORCH_CHECK(plan_, "its plan could not be prepared");

@@ -76,8 +76,8 @@ class Binding {
  private:
   std::vector<trace::Value> weights_;
   std::mutex mutex_;
-  std::optional<trace::Tape> tape_;
-  std::optional<replay::Plan> plan_;
+  std::unique_ptr<trace::Tape> tape_;  // until the plan is made
+  std::unique_ptr<replay::Plan> plan_;
 };
 
 class Cache {

@@ -60,11 +60,11 @@ void Function::operator()(Call& call) {
   if (stands_aside()) return call.run();
 
   const Signature* signature = nullptr;
-  std::optional<Keys> keys;
+  std::unique_ptr<Keys> keys;
   if (const auto refusal = attempt(call, [&] {
         if (auto mode = trace::foreign_mode()) throw trace::Refused(Reason::ForeignMode, *mode);
         signature = &call.identify();
-        keys.emplace(*signature);
+        keys = std::make_unique<Keys>(*signature);
       })) {
     return fall_back(call, *refusal);
   }
@@ -196,12 +196,12 @@ std::optional<Refusal> Function::reason_to_skip(Call& call, const Keys& keys) {
 
 Study Function::watch(Call& call, bool state_is_new, bool on_request) {
   const Signature* signature = nullptr;
-  std::optional<Keys> keys;
-  std::optional<trace::Recorder> recorder;
+  std::unique_ptr<Keys> keys;
+  std::unique_ptr<trace::Recorder> recorder;
   if (const auto refusal = attempt(call, [&] {
         signature = &call.prepare_to_watch();
-        keys.emplace(*signature);
-        recorder.emplace(signature->inputs, call);
+        keys = std::make_unique<Keys>(*signature);
+        recorder = std::make_unique<trace::Recorder>(signature->inputs, call);
       })) {
     fall_back(call, *refusal);
     return {refusal};

@@ -119,7 +119,7 @@ class Generalizer final : public Interceptor {
   }
 
   void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override {
-    TORCH_CHECK(!refusal_, refusal_->text());
+    TORCH_CHECK(!refusal_, "the pass without data has failed");
     skip_implicit_nodes();
     if (next_ == tape_.nodes.size() || current().op != op) mismatch("it went on to " + name_of(op));
     const Node& node = current();

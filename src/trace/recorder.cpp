@@ -86,38 +86,36 @@ void Recorder::unless_refused(Step&& step) {
   if (refusal_) return;
   try {
     step();
-    return;
   } catch (const Refused& refused) {
-    refusal_ = refused.refusal;
+    refusal_ = {refused.refusal.reason, refused.refusal.detail, host_.locate()};
   } catch (const std::exception& error) {
-    refusal_ = {Reason::InternalError, error.what(), {}};
+    refusal_ = {Reason::InternalError, error.what(), host_.locate()};
   }
-  refusal_->source = host_.locate();
 }
 
 void Recorder::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const size_t base = stack.size() - op.schema().arguments().size();
-  std::optional<Node> node;
+  Node node{op};
   unless_refused([&] { node = begin_node(op, std::span(stack).subspan(base)); });
   try {
     op.callBoxed(stack);
   } catch (...) {
     unless_refused([&] {
-      if (node->has_effect()) {
+      if (node.has_effect()) {
         throw Refused(Reason::UnsupportedOperation, name_of(op) + " failed halfway");
       }
       try {
         throw;
       } catch (const c10::Error&) {
-        node->error = std::current_exception();
-        tape_.nodes.push_back(std::move(*node));
+        node.error = std::current_exception();
+        tape_.nodes.push_back(std::move(node));
       } catch (...) {
         throw Refused(Reason::UnsupportedOperation, name_of(op) + " raised an error of its own");
       }
     });
     throw;
   }
-  unless_refused([&] { end_node(*node, std::span(stack).subspan(base)); });
+  unless_refused([&] { end_node(node, std::span(stack).subspan(base)); });
 }
 
 void Recorder::on_hidden_read() {
