@@ -41,7 +41,9 @@ bool holds_stand_in(PyObject* object, int depth) {
   if (object == nullptr) return false;
   if (is_tensor(object)) return trace::Proxy::of(tensor_in(object)) != nullptr;
   if (const auto number = number_in(object)) return !trace::number_in(*number);
-  if (depth == 0 || PyType_Check(object) || PyModule_Check(object)) return false;
+  // Looking into a function would give it a dict, which is a change.
+  if (depth == 0 || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object))
+    return false;
   const Contents contents = contents_of(object);
   const auto inner = [&](const py::object& item) { return holds_stand_in(item.ptr(), depth - 1); };
   return std::ranges::any_of(contents.items, inner) ||

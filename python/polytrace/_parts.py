@@ -23,8 +23,7 @@ class Installation:
         self.model = model
         self.wrappers: list[Wrapper] = []
         attributes = vars(model)
-        is_autoencoder = all(callable(getattr(type(model), n, None)) for n in ("encode", "decode"))
-        for name in ("forward", "encode", "decode") if is_autoencoder else ("forward",):
+        for name in ("forward", "encode", "decode") if is_autoencoder(model) else ("forward",):
             # accelerate's hooks stay outside: they move weights, and reinstall this attribute.
             slot = "_old_forward" if name == "forward" and "_hf_hook" in attributes else name
             slot = slot if slot in attributes else name
@@ -113,6 +112,10 @@ def parts_of(model: object) -> list[torch.nn.Module]:
         for name, part in components.items()
         if isinstance(part, torch.nn.Module) and name != "safety_checker"
     ]
+
+
+def is_autoencoder(model: object) -> bool:
+    return all(callable(getattr(type(model), name, None)) for name in ("encode", "decode"))
 
 
 def is_function(model: object) -> bool:

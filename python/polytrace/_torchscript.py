@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree
 
 from . import _C
-from ._parts import Installation, is_function
+from ._parts import Installation, is_autoencoder, is_function
 from ._wrapper import Options, Wrapper
 
 Size = tuple[int, int]
@@ -67,6 +67,8 @@ def export(
         raise ValueError("inputs and sizes go together: give both or neither")
     if isinstance(model, torch.nn.Module) and (model._forward_hooks or model._forward_pre_hooks):
         raise ValueError("the model's own forward hooks would be missing from the file")
+    if isinstance(model, torch.nn.Module) and type(model).__call__ is not torch.nn.Module.__call__:
+        raise ValueError("the model's own __call__ would be missing from the file")
     if not _engines_of(model):
         if inputs is None:
             raise ValueError("the model is not wrapped, so export needs inputs and sizes")
@@ -91,7 +93,8 @@ def check(model: object, inputs: Inputs, sizes: Iterable[Size]) -> CheckReport:
     """
     calls, checked = _calls_of(inputs), _sizes_in(sizes)
     is_script = isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction)
-    wrapper = _private_wrapper(model)
+    decodes = not is_script and is_autoencoder(model)
+    wrapper = _private_wrapper(model.decode if decodes else model)  # type: ignore[attr-defined]
 
     def example(height: int, width: int) -> tuple[_Tensors, Callable[[_Tensors], _Tensors]]:
         leaves, nesting = _pytree.tree_flatten(calls(height, width))
@@ -190,5 +193,7 @@ def _tensors_in(result: object, seen: set[int]) -> Iterator[torch.Tensor]:
     elif id(result) not in seen and not callable(result):
         seen.add(id(result))
         items = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
+        if not items and dataclasses.is_dataclass(result):  # one with slots
+            items = {f.name: getattr(result, f.name) for f in dataclasses.fields(result)}
         for item in result if isinstance(result, tuple | list) else items.values():
             yield from _tensors_in(item, seen)

@@ -184,12 +184,17 @@ class BodyWriter {
     const c10::IValue& value = node.arguments[position].constant;
     std::string source = constant(value, position);
     c10::ScalarType dtype = value.toTensor().scalar_type();
+    const ValueId first = node.arguments[0].value();
+    const ValueId result = node.results.empty() ? kNoValue : node.results[0].value();
+    const bool computes = result != kNoValue && tape_.values[result].dtype != at::kBool;
+    // TorchScript deletes `* 1` and `+ 0`, even where they change the type.
+    const bool promotes =
+        computes && first != kNoValue && tape_.values[first].dtype != tape_.values[result].dtype;
     if (dtype == at::kBool) {
       source = "int(" + source + ")";
-    } else if (has_scalar_twin(node, position)) {
+    } else if (!promotes && has_scalar_twin(node, position)) {
       return source;
-    } else if (const ValueId result = node.results.empty() ? kNoValue : node.results[0].value();
-               result != kNoValue && tape_.values[result].dtype != at::kBool) {
+    } else if (computes) {
       dtype = tape_.values[result].dtype;
     }
     return c10::str("torch.scalar_tensor(", source, ", dtype=", static_cast<int>(dtype), ")");
@@ -230,6 +235,10 @@ class BodyWriter {
   std::string call(const trace::Node& node) {
     if (!node.arguments.empty() && node.arguments[0].kind == Argument::Kind::Literal) {
       return "torch.clone(" + weights_.of_literal(node.arguments[0].constant.toTensor()) + ")";
+    }
+    if (const auto& name = node.op.operator_name();
+        name.name.starts_with("aten::view") && name.overload_name == "dtype") {
+      throw std::runtime_error("it views a tensor as another type, which TorchScript cannot say");
     }
     std::vector<std::string> arguments;
     for (const c10::Argument& formal : node.op.schema().arguments()) {

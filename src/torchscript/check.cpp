@@ -95,12 +95,13 @@ std::string difference(const Tensors& got, const Tensors& wanted) {
       return c10::str("result ", i, " is ", got[i].dtype(), got[i].sizes(), ", not ",
                       wanted[i].dtype(), wanted[i].sizes());
     }
-    double tolerance = 0;
+    double relative = 0;
+    double typical = 0;  // not the largest value, which may be a mask's fill
     if (wanted[i].numel() != 0 && (wanted[i].is_floating_point() || wanted[i].is_complex())) {
-      const double largest = wanted[i].abs().nan_to_num(0, 0, 0).max().item<double>();
-      tolerance = largest * (wanted[i].element_size() < 4 ? 1e-2 : 1e-4);
+      typical = wanted[i].abs().nan_to_num(0, 0, 0).median().item<double>();
+      relative = wanted[i].element_size() < 4 ? 1e-2 : 1e-4;
     }
-    if (!at::allclose(got[i], wanted[i], 0, tolerance, /*equal_nan=*/true)) {
+    if (!at::allclose(got[i], wanted[i], relative, relative * typical, /*equal_nan=*/true)) {
       return c10::str("result ", i, " has other values than the model's");
     }
   }

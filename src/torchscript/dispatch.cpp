@@ -95,6 +95,9 @@ std::string dispatch_source(const Method& method, const Convention& convention, 
     if (result_count.value_or(outputs.size()) != outputs.size()) {
       throw std::runtime_error("the number of tensors that it returns depends on the sizes");
     }
+    if (derivation.recipe.structure != method.routes[0].derivation->recipe.structure) {
+      throw std::runtime_error("how its result is put together depends on the sizes");
+    }
     result_count = outputs.size();
     const size_t body =
         intern(bodies, body_of(derivation.tape, derivation.general, outputs, weights));

@@ -137,3 +137,14 @@ def test_other_archives_are_told_apart(tmp_path):
     ]:
         save(traced, path, manifest)
         assert cause in cli("show", path, status=2)
+
+
+def test_a_wrong_branch_in_a_decoder_is_found_beside_a_large_fill():
+    class Autoencoder(torch.nn.Module):
+        def encode(self, x):
+            return x
+
+        def decode(self, x):
+            return torch.cat([x + 1 if x.size(2) % 2 else x * 2, torch.full_like(x, -1e9)])
+
+    assert polytrace.check(Autoencoder(), picture, [(8, 8), (9, 8), (6, 7)]).wrong == [(9, 8)]

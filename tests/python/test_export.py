@@ -305,3 +305,29 @@ def test_the_wrapper_steps_aside_for_onnx(monkeypatch):
     traced = trace(polytrace.wrap(Net(halver), strict=True), picture(), check_trace=False)
     assert "prim::If" not in str(traced.inlined_graph)
     assert "aten::upsample" in str(traced.inlined_graph)
+
+
+def test_a_number_that_changes_the_type_is_kept(path):
+    net = Net(lambda self, x: ((x > 0) * 1, (x > 0) + 0, (x > 0).int() / 1))
+    polytrace.export(net, path, one_picture, [(8, 8)])
+    x = picture(5, 6)
+    assert_same_values(load(path)(x), net(x))
+
+
+class OwnCall(Net):
+    def __call__(self, x):
+        return super().__call__(x) + 1
+
+
+@pytest.mark.parametrize(
+    ("net", "cause"),
+    [
+        (Net(lambda self, x: x.view(torch.int32)), "another type"),
+        (Net(lambda self, x: (x, None) if x.size(2) % 2 else (None, x)), "put together"),
+        (OwnCall(), "__call__"),
+    ],
+)
+def test_what_a_file_would_get_wrong_is_refused(net, cause, path):
+    with pytest.raises((RuntimeError, ValueError), match=cause):
+        polytrace.export(net, path, one_picture, [(8, 8), (9, 9)])
+    assert not path.exists()

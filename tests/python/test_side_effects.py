@@ -2,6 +2,7 @@
 
 import logging
 import random
+import threading
 import warnings
 
 import numpy as np
@@ -176,6 +177,15 @@ def test_a_lazily_filled_table_settles():
         pair.replays(picture(8, width), settling=2)
 
 
+@pytest.fixture
+def another_thread():
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    yield
+    done.set()
+
+
+@pytest.mark.usefixtures("another_thread")
 def test_a_stored_size_settles_and_stays_a_plain_number():
     def rest(self, x):
         self.last, self.scratch = x.shape[2], [None] * 3
