@@ -155,8 +155,9 @@ class Generalizer final : public Interceptor {
 
   // The model may catch the error, so the refusal is also kept.
   [[noreturn]] void refuse(Reason reason, std::string detail) {
-    if (!refusal_) refusal_ = {reason, std::move(detail), host_.locate()};
-    TORCH_CHECK(false, refusal_->text());
+    const Refusal refusal{reason, std::move(detail), host_.locate()};
+    if (!refusal_) refusal_ = refusal;
+    TORCH_CHECK(false, refusal.text());
   }
 
   [[noreturn]] void mismatch(std::string detail) {
@@ -174,8 +175,8 @@ class Generalizer final : public Interceptor {
   at::Tensor proxy_for(size_t id) {
     const Value& value = tape_.values[id];
     if (value.origin == Value::Origin::State) return value.state;
-    if (proxies_[id]) {
-      if (auto alive = proxies_[id]->lock()) return at::Tensor(std::move(alive));
+    if (const std::optional<WeakTensor>& known = proxies_[id]) {
+      if (auto alive = known->lock()) return at::Tensor(std::move(alive));
     }
     at::Tensor proxy = at::detail::make_tensor<Proxy>(static_cast<ValueId>(id), value,
                                                       found_.shapes[id], inquiry_);
@@ -310,9 +311,8 @@ class Generalizer final : public Interceptor {
     for (const SymbolicArgument& argument : arguments) {
       for (const Expr& number : argument.numbers) guards().pin(number);
       for (const auto& tensor : argument.tensors) {
-        for (size_t dim = 0; tensor && dim < tensor->shape.size(); ++dim) {
-          guards().pin(tensor->shape[dim]);
-        }
+        if (!tensor) continue;
+        for (const Expr& size : tensor->shape) guards().pin(size);
       }
     }
     const bool fresh = std::ranges::any_of(results, [&](ValueId id) {
