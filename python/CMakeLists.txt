@@ -34,9 +34,11 @@ add_custom_target(wheel_contents)
 add_dependencies(wheel_contents _C polytrace_cli polytrace_cli_torchscript)
 if(SKBUILD)
   # A program gets no `import torch`. It looks in its own environment, then where it was built.
+  # conda's libtorch is in lib, and finds its own libraries only when it is loaded from there.
   set(own_torch "../lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages/torch")
   set_target_properties(polytrace_cli_torchscript
-                        PROPERTIES INSTALL_RPATH "$ORIGIN/${own_torch}/lib;${Libtorch_LIBRARY_DIR}")
+                        PROPERTIES INSTALL_RPATH
+                                   "$ORIGIN/../lib;$ORIGIN/${own_torch}/lib;${Libtorch_LIBRARY_DIR}")
   install(TARGETS polytrace_cli polytrace_cli_torchscript RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}"
           COMPONENT python EXCLUDE_FROM_ALL)
 endif()
