@@ -11,7 +11,8 @@ def _seeded(architecture: Any, **config: Any) -> Any:
     return architecture(**config).eval()
 
 
-def _autoencoder(widths: tuple[int, ...], groups: int) -> Any:
+def autoencoder(widths: tuple[int, ...], groups: int) -> Any:
+    """An autoencoder with one level for each width."""
     return _seeded(
         AutoencoderKL,
         block_out_channels=widths,
@@ -50,7 +51,7 @@ def unet_inputs(
 
 def vae() -> Any:
     """A narrow autoencoder with the layers of SDXL's."""
-    return _autoencoder((8, 16, 32, 32), groups=4)
+    return autoencoder((8, 16, 32, 32), groups=4)
 
 
 def sd_unet() -> Any:
@@ -60,4 +61,4 @@ def sd_unet() -> Any:
 
 def sd_vae() -> Any:
     """The autoencoder of Stable Diffusion, at full width."""
-    return _autoencoder((128, 256, 512, 512), groups=32)
+    return autoencoder((128, 256, 512, 512), groups=32)

@@ -5,6 +5,7 @@ add_library(
   polytrace_kernels STATIC
   arena.cpp
   operators.cpp
+  cpu/attention.cpp
   cpu/convolution.cpp
   cpu/direct.cpp
   cpu/multiply.cpp

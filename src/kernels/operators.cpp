@@ -2,9 +2,13 @@
 #include "kernels/operators.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
 
+#include <cmath>
+
 #include "kernels/arena.h"
+#include "kernels/cpu/attention.h"
 #include "kernels/cpu/convolution.h"
 #include "kernels/cpu/normalization.h"
 #include "kernels/cpu/pointwise.h"
@@ -123,6 +127,21 @@ at::DimVector with_last_size(const at::Tensor& tensor, int64_t size) {
   return sizes;
 }
 
+at::Tensor with_dense_rows(const at::Tensor& tensor, const char* name) {
+  check_operand(tensor, name, 4);
+  if (tensor.stride(-1) == 1 && !tensor.is_neg() && !tensor._is_zerotensor()) return tensor;
+  return dense_empty(tensor.sizes(), last(tensor)).copy_(tensor);
+}
+
+cpu::HeadRows head_rows(const at::Tensor& tensor) {
+  return {tensor.const_data_ptr<float>(),
+          tensor.stride(0),
+          tensor.stride(1),
+          tensor.stride(2),
+          tensor.size(2),
+          tensor.size(3)};
+}
+
 }  // namespace
 
 at::Tensor group_norm_affine(const at::Tensor& input, int64_t groups, const OptionalTensor& weight,
@@ -231,6 +250,31 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const Optio
   return output;
 }
 
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     std::optional<double> scale) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const at::Tensor queries = with_dense_rows(query, "query");
+  const at::Tensor keys = with_dense_rows(key, "key");
+  const at::Tensor values = with_dense_rows(value, "value");
+  const int64_t batch = query.size(0);
+  const int64_t heads = query.size(1);
+  const int64_t length = query.size(2);
+  const int64_t width = value.size(3);
+  TORCH_CHECK(query.dim() == 4 && key.sizes().equals({batch, heads, key.size(2), query.size(3)}) &&
+                  value.sizes().equals({batch, heads, key.size(2), width}),
+              "polytrace: queries of ", query.sizes(), " cannot attend to keys of ", key.sizes(),
+              " and values of ", value.sizes());
+  at::Tensor output =
+      arena_empty({batch, heads, length, width}, {length * heads * width, width, heads * width, 1});
+  if (cpu::attend({batch, heads, head_rows(queries), head_rows(keys), head_rows(values),
+                   scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))),
+                   output.mutable_data_ptr<float>()})) {
+    return output;
+  }
+  // PyTorch has its own rules for infinite scores.
+  return at::scaled_dot_product_attention(queries, keys, values, {}, 0, false, scale);
+}
+
 at::Tensor geglu(const at::Tensor& input) {
   check_operand(input, "input", 1);
   TORCH_CHECK(input.size(-1) % 2 == 0, "polytrace: geglu needs an even last size, but got ",
@@ -275,6 +319,7 @@ void register_operators() {
         &conv2d);
     define("linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual) -> Tensor",
            &linear);
+    define("attention(Tensor query, Tensor key, Tensor value, float? scale) -> Tensor", &attention);
     define("geglu(Tensor input) -> Tensor", &geglu);
     define("layer_norm(Tensor input, Tensor? weight, Tensor? bias, float eps) -> Tensor",
            &layer_norm);

@@ -36,6 +36,11 @@ at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight,
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight,
                   const std::optional<at::Tensor>& bias, const std::optional<at::Tensor>& residual);
 
+// `at::scaled_dot_product_attention` without a mask, over [batch, heads, length, width]. In the
+// result's memory the heads of one query lie side by side.
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     std::optional<double> scale);
+
 // The first half of the last dimension times the exact GELU of the second half.
 at::Tensor geglu(const at::Tensor& input);
 

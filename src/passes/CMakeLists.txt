@@ -4,6 +4,7 @@ add_library(
   analysis.cpp
   drop_copies.cpp
   drop_no_ops.cpp
+  drop_unused_casts.cpp
   fold_norm.cpp
   fold_padding.cpp
   fold_upsample.cpp
@@ -13,6 +14,7 @@ add_library(
   make_functional.cpp
   passes.cpp
   touchy_values.cpp
+  use_own_attention.cpp
   use_own_kernels.cpp)
 polytrace_unity(polytrace_passes)
 target_link_libraries(polytrace_passes PUBLIC Libtorch::Libtorch)

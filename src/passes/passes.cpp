@@ -15,9 +15,11 @@ struct Pass {
 // Folds work backwards from a convolution, so they come in the reverse of the model's order.
 constexpr std::array kPasses{
     Pass{"drop_no_ops", drop_no_ops, true},
+    Pass{"drop_unused_casts", drop_unused_casts, true},
     Pass{"make_functional", make_functional, false},
     Pass{"drop_copies", drop_copies, false},
     Pass{"use_own_kernels", use_own_kernels, false},
+    Pass{"use_own_attention", use_own_attention, false},
     Pass{"fuse_norm_silu", fuse_norm_silu, false},
     Pass{"fold_padding", fold_padding, false},
     Pass{"fold_upsample", fold_upsample, false},

@@ -13,9 +13,11 @@ namespace polytrace::passes {
 std::vector<std::string> optimize(trace::Tape& tape, bool exact);
 
 int drop_no_ops(trace::Tape& tape);
+int drop_unused_casts(trace::Tape& tape);
 int make_functional(trace::Tape& tape);
 int drop_copies(trace::Tape& tape);
 int use_own_kernels(trace::Tape& tape);
+int use_own_attention(trace::Tape& tape);
 int fuse_norm_silu(trace::Tape& tape);
 int fold_padding(trace::Tape& tape);
 int fold_upsample(trace::Tape& tape);

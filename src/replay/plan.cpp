@@ -119,6 +119,10 @@ std::vector<c10::IValue> Plan::run(const trace::Inputs& inputs, Journal& journal
         }
       }
     }
+    // A weight's wider copy is still a parameter, and matrix products choose their path by that.
+    if (node.implicit && checks_sizes_ && tape_.values[node.results[0].value()].requires_grad) {
+      registers[node.results[0].value()].set_requires_grad(true);
+    }
     for (const ValueId id : released_after_[index]) registers[id].reset();
   }
 

@@ -4,10 +4,12 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "log/log.h"
 #include "trace/interception.h"
+#include "trace/loans.h"
 #include "trace/refusal.h"
 
 namespace polytrace::trace {
@@ -120,6 +122,7 @@ class Generalizer final : public Interceptor {
 
   void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override {
     TORCH_CHECK(!refusal_, "the pass without data has failed");
+    if (announces_data_assignment(op)) return allow_assignment(op, stack);
     skip_implicit_nodes();
     if (next_ == tape_.nodes.size() || current().op != op) mismatch("it went on to " + name_of(op));
     const Node& node = current();
@@ -138,6 +141,7 @@ class Generalizer final : public Interceptor {
       mismatch(name_of(op) + ": " + error.what());
     }
     if (tape_.reshapes_in_place) follow_reshape(node, std::span(stack).subspan(base));
+    if (node.lends) return lend(node, stack);
     stack.resize(base);
     for (const Argument& result : node.results) {
       stack.push_back(materialize(result, {}, [&](ValueId id) { return proxy_for(id); }));
@@ -147,6 +151,10 @@ class Generalizer final : public Interceptor {
 
   void on_hidden_read() override {
     refuse(Reason::ReadsValues, "a tensor is turned into a number");
+  }
+
+  void on_end() noexcept override {
+    for (const Loan& loan : loans_) loan.end();
   }
 
  private:
@@ -162,6 +170,47 @@ class Generalizer final : public Interceptor {
 
   [[noreturn]] void mismatch(std::string detail) {
     refuse(Reason::NotRepeatable, std::move(detail));
+  }
+
+  // A weight cannot be given a stand-in, so its wider copy is a real one.
+  void lend(const Node& cast, torch::jit::Stack& stack) {
+    const size_t base = stack.size() - cast.arguments.size();
+    const at::Tensor weight = stack[base].toTensor();
+    if (Proxy::of(weight) != nullptr) mismatch("it casts something else");
+    const ValueId from = cast.arguments[0].value();
+    const ValueId to = cast.results[0].value();
+    Loan* loan = find_loan(loans_, weight);
+    if (loan == nullptr) loan = &loans_.emplace_back(Loan::of(weight, from, to));
+    if (from == loan->state) {
+      cast.op.callBoxed(stack);
+    } else {
+      stack.resize(base);
+      stack.emplace_back(loan->original.tensor_data());
+    }
+    const at::Tensor& result = stack.back().toTensor();
+    lent_memory_.emplace(to, result.storage().getWeakStorageImpl());
+    proxies_[to].emplace(result.getIntrusivePtr());
+    ++next_;
+  }
+
+  void allow_assignment(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+    const at::Tensor& weight = stack[stack.size() - 2].toTensor();
+    const at::Tensor& source = stack.back().toTensor();
+    const bool was_lent = next_ > 0 && tape_.nodes[next_ - 1].lends &&
+                          find_loan(loans_, weight) != nullptr &&
+                          is_lent(source, tape_.nodes[next_ - 1].results[0].value());
+    if (Proxy::of(weight) != nullptr || !(was_lent || weight.is_same(source))) {
+      mismatch("it assigns something else to a tensor's `.data`");
+    }
+    op.callBoxed(stack);
+  }
+
+  bool is_lent(const at::Tensor& tensor, ValueId id) const {
+    const Value& value = tape_.values[id];
+    const auto memory = lent_memory_.find(value.storage);
+    return memory != lent_memory_.end() && Proxy::of(tensor) == nullptr && tensor.has_storage() &&
+           tensor.storage().unsafeGetStorageImpl() == memory->second._unsafe_get_target() &&
+           tensor.sizes().equals(value.sizes) && tensor.strides().equals(value.strides);
   }
 
   void skip_implicit_nodes() {
@@ -236,6 +285,10 @@ class Generalizer final : public Interceptor {
   bool stands_for(const at::Tensor& tensor, ValueId id) {
     const Proxy* proxy = Proxy::of(tensor);
     const Value& value = tape_.values[id];
+    if (is_lent(tensor, id)) {
+      proxies_[id].emplace(tensor.getIntrusivePtr());
+      return true;
+    }
     if (proxy == nullptr) return value.state.defined() && same_view(tensor, value.state);
     if (!proxy->belongs_to(*inquiry_)) return false;
     const auto alias = std::ranges::find(alias_sources_, id, &std::pair<ValueId, ValueId>::first);
@@ -363,6 +416,8 @@ class Generalizer final : public Interceptor {
   // Weak, since the factories copy a tensor that anyone else still holds.
   std::vector<std::optional<WeakTensor>> proxies_;
   std::vector<std::pair<ValueId, ValueId>> alias_sources_;
+  std::vector<Loan> loans_;
+  std::map<ValueId, c10::weak_intrusive_ptr<c10::StorageImpl>> lent_memory_;
   Generalization found_;
   size_t next_ = 0;
   std::optional<Refusal> refusal_;

@@ -4,6 +4,8 @@
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/library.h>
 
+#include <utility>
+
 namespace polytrace::trace {
 namespace {
 
@@ -61,7 +63,7 @@ Interception::Interception(Interceptor& interceptor)
 }
 
 Interception::~Interception() {
-  current = nullptr;
+  std::exchange(current, nullptr)->on_end();
   torch::jit::setGraphExecutorOptimize(outer_optimize_);
 }
 

@@ -17,6 +17,8 @@ class Interceptor {
   virtual void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) = 0;
   // A tensor's value is read where PyTorch hides operations, as in `torch.tensor([t, t])`.
   virtual void on_hidden_read() = 0;
+  // The run is over, and nothing more is seen.
+  virtual void on_end() noexcept {}
 };
 
 class Interception {

@@ -1,6 +1,7 @@
 #include "trace/recorder.h"
 
 #include <c10/core/GradMode.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +13,8 @@ using Kind = Argument::Kind;
 using Origin = Value::Origin;
 
 constexpr size_t kMostNodes = 1'000'000;
+constexpr size_t kBytesBetweenSweeps = size_t{1} << 20;
+constexpr size_t kBytesBetweenTrims = size_t{256} << 20;
 
 // Operations that answer with something other than a tensor, from metadata alone.
 constexpr std::array<std::string_view, 16> kMetadataQueries{"aten::can_cast",
@@ -73,6 +76,14 @@ bool is_written(const c10::FunctionSchema& schema, std::span<const c10::IValue> 
   return training == nullptr || !training->isBool() || training->toBool();
 }
 
+void forget_dead(auto& references, auto& by_address) {
+  std::erase_if(references, [&](const auto& reference) {
+    if (!reference.expired()) return false;
+    by_address.erase(reference._unsafe_get_target());
+    return true;
+  });
+}
+
 }  // namespace
 
 Recorder::Recorder(const Inputs& inputs, Host& host) : inputs_(inputs), host_(host) {
@@ -95,6 +106,12 @@ void Recorder::unless_refused(Step&& step) {
 
 void Recorder::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const size_t base = stack.size() - op.schema().arguments().size();
+  unless_refused([&] { follow_loans(); });
+  tidy_heap();
+  if (announces_data_assignment(op)) {
+    unless_refused([&] { expect_assignment(stack[base].toTensor(), stack[base + 1].toTensor()); });
+    return op.callBoxed(stack);
+  }
   Node node{op};
   unless_refused([&] { node = begin_node(op, std::span(stack).subspan(base)); });
   try {
@@ -122,6 +139,25 @@ void Recorder::on_hidden_read() {
   unless_refused([] { throw Refused(Reason::ReadsValues, "a tensor is turned into a number"); });
 }
 
+void Recorder::on_end() noexcept {
+  unless_refused([&] { close_loans(); });
+  loans_.clear();
+}
+
+// Whatever is kept of the run lies between the model's freed blocks, so that glibc can neither join
+// nor reuse them. Left alone, that raises the run's peak memory and its page faults by a fifth.
+void Recorder::tidy_heap() {
+  if (bytes_made_ < bytes_at_sweep_ + kBytesBetweenSweeps) return;
+  bytes_at_sweep_ = bytes_made_;
+  forget_dead(tensors_, value_of_);
+  forget_dead(storages_, storage_of_);
+#ifdef __GLIBC__
+  if (bytes_made_ < bytes_at_trim_ + kBytesBetweenTrims) return;
+  bytes_at_trim_ = bytes_made_;
+  malloc_trim(0);
+#endif
+}
+
 Tape Recorder::finish(std::span<const c10::IValue> outputs) {
   if (refusal_) throw Refused(*refusal_);
   if (const Modes now = Modes::current(); now != tape_.modes[0]) {
@@ -144,9 +180,6 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
   node.modes = current_modes();
   node.random = draws_random_numbers(op, arguments);
   const std::string& name = op.operator_name().name;
-  if (name == "aten::_has_compatible_shallow_copy_type") {
-    throw Refused(Reason::ChangesState, "it assigns to a tensor's `.data`");
-  }
   if (name == "aten::lift_fresh" && !value_of_.count(arguments[0].unsafeToTensorImpl())) {
     const at::Tensor& literal = arguments[0].toTensor();
     if (!literal.is_non_overlapping_and_dense()) {
@@ -166,6 +199,7 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
       if (written) node.written.push_back(id);
     });
   }
+  if (!node.written.empty()) check_loans_unwritten(node);
   return node;
 }
 
@@ -272,7 +306,6 @@ ValueId Recorder::resolve(const at::Tensor& tensor) {
 
 // `x.data` is a new tensor over the memory of a taped one, made without an operation.
 ValueId Recorder::resolve_alias(const at::Tensor& tensor, ValueId storage) {
-  static const auto detach = c10::Dispatcher::singleton().findSchemaOrThrow("aten::detach", "");
   if (tape_.values[storage].origin == Origin::Input && host_.may_hold(tensor)) {
     throw Refused(Reason::UnsupportedArgument, "it shares memory with the model's state");
   }
@@ -284,14 +317,19 @@ ValueId Recorder::resolve_alias(const at::Tensor& tensor, ValueId storage) {
       continue;
     }
     if (tensor.requires_grad()) break;
-    Node node{detach, {Argument::of_value(id)}};
-    node.results.push_back(Argument::of_value(add_value(tensor, Origin::Result)));
-    node.modes = current_modes();
-    node.implicit = true;
-    tape_.nodes.push_back(std::move(node));
-    return tape_.nodes.back().results[0].value();
+    return add_alias(id, tensor);
   }
   throw Refused(Reason::UnknownTensor, "a view that no operation made");
+}
+
+ValueId Recorder::add_alias(ValueId source, const at::Tensor& alias) {
+  static const auto detach = c10::Dispatcher::singleton().findSchemaOrThrow("aten::detach", "");
+  Node node{detach, {Argument::of_value(source)}};
+  node.results.push_back(Argument::of_value(add_value(alias, Origin::Result)));
+  node.modes = current_modes();
+  node.implicit = true;
+  tape_.nodes.push_back(std::move(node));
+  return tape_.nodes.back().results[0].value();
 }
 
 ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
@@ -299,6 +337,7 @@ ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
   const auto id = static_cast<ValueId>(tape_.values.size());
   const auto [storage, is_new] = storage_of_.emplace(tensor.storage().unsafeGetStorageImpl(), id);
   if (is_new) storages_.push_back(tensor.storage().getWeakStorageImpl());
+  if (is_new && origin == Origin::Result && tensor.is_cpu()) bytes_made_ += tensor.nbytes();
   tape_.values.push_back({Metadata::of(tensor), origin, storage->second, {}});
   is_mask_.push_back((origin == Origin::Result || (origin == Origin::Input && tensor.dim() > 1)) &&
                      c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true));

@@ -8,6 +8,7 @@
 
 #include "trace/host.h"
 #include "trace/interception.h"
+#include "trace/loans.h"
 #include "trace/refusal.h"
 #include "trace/tape.h"
 
@@ -19,6 +20,7 @@ class Recorder final : public Interceptor {
 
   void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
   void on_hidden_read() override;
+  void on_end() noexcept override;
 
   // The first thing that made the run unfit for replay.
   const std::optional<Refusal>& refusal() const { return refusal_; }
@@ -42,6 +44,13 @@ class Recorder final : public Interceptor {
   ValueId resolve(const at::Tensor& tensor);
   ValueId resolve_alias(const at::Tensor& tensor, ValueId storage);
   ValueId add_value(const at::Tensor& tensor, Value::Origin origin);
+  ValueId add_alias(ValueId source, const at::Tensor& alias);
+  void expect_assignment(const at::Tensor& weight, const at::Tensor& source);
+  void follow_loans();
+  bool lives_in(const at::Tensor& tensor, ValueId id) const;
+  void check_loans_unwritten(const Node& node) const;
+  void close_loans();
+  void tidy_heap();
   uint16_t current_modes();
   void check_borrowed(ValueId id, bool escapes) const;
 
@@ -55,6 +64,10 @@ class Recorder final : public Interceptor {
   std::vector<bool> is_mask_;  // made only of integer or boolean arguments of rank 2 or more
   bool ran_custom_code_ = false;
   std::vector<Borrowed> borrowed_;
+  std::vector<Loan> loans_;
+  size_t bytes_made_ = 0;  // by results on the CPU
+  size_t bytes_at_sweep_ = 0;
+  size_t bytes_at_trim_ = 0;
   // Weak references keep the addresses above from being reused, and let the data be freed.
   std::vector<WeakTensor> tensors_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;

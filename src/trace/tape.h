@@ -83,6 +83,7 @@ struct Node {
   uint16_t modes = 0;                    // an index into Tape::modes
   bool random = false;
   bool implicit = false;     // stands for `.data`, which never reaches the dispatcher
+  bool lends = false;        // a cast whose result is assigned to a weight's `.data`
   bool asks = false;         // the model branched on its answer, which a replay must get too
   std::exception_ptr error;  // it raised this, and the model went on
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import models
 from pairs import Net, Pair, picture
 
 
@@ -28,9 +29,16 @@ def in_place(self, x):
     return y.relu_()
 
 
-def attention(self, x):
-    rows = x.view(x.shape[0], 1, 4, -1)
-    return F.scaled_dot_product_attention(rows, rows, rows)
+def attention(**options):
+    def attend(self, x):
+        rows = x.view(x.shape[0], 2, 2, -1)
+        return F.scaled_dot_product_attention(rows, rows.flip(2), rows.sin(), **options)
+
+    return attend
+
+
+def attend_to_one_head(self, x):
+    return F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:2], enable_gqa=True)
 
 
 def upsample_to(extra):
@@ -39,9 +47,12 @@ def upsample_to(extra):
 
 FIRES = [
     ("drop_no_ops", lambda self, x: F.dropout(x, 0.5, False).float()),
+    ("drop_unused_casts", lambda self, x: (x.half(), x + 1)[1]),
     ("make_functional", in_place),
     ("drop_copies", lambda self, x: self.conv(x / 1)),
     ("use_own_kernels", lambda self, x: self.layer_norm(tokens(self, self.norm(x)))),
+    ("use_own_attention", attention()),
+    ("use_own_attention", attention(scale=-0.3)),
     ("fuse_norm_silu", lambda self, x: F.silu(self.norm(x))),
     ("fold_padding", lambda self, x: F.conv2d(F.pad(x, (0, 1, 0, 1)), self.conv.weight, stride=2)),
     ("fold_upsample", lambda self, x: self.conv(F.interpolate(x, scale_factor=2))),
@@ -51,7 +62,7 @@ FIRES = [
     ("fuse_additions", lambda self, x: tokens(self, x) + tokens(self, -x)),
     ("fuse_geglu", geglu),
     ("accept_any_layout", lambda self, x: x.view(-1) * 2),
-    ("accept_any_layout", attention),
+    ("accept_any_layout", attention(is_causal=True)),
 ]
 
 
@@ -98,6 +109,11 @@ HOLDS_BACK = [
     ("fuse_additions", lambda self, x: torch.add(x * 2, self.conv(x), alpha=2)),
     ("fuse_additions", lambda self, x: self.conv(x) + x.mean(1, keepdim=True)),
     ("fuse_geglu", geglu_over_rows),
+    ("use_own_attention", attention(is_causal=True)),
+    ("use_own_attention", attention(attn_mask=torch.eye(2, dtype=torch.bool))),
+    ("use_own_attention", attention(dropout_p=0.5)),
+    ("use_own_attention", attend_to_one_head),
+    ("drop_unused_casts", lambda self, x: x.double()),
     ("accept_any_layout", lambda self, x: x.view(-1).as_strided((3, 3), (5, 2)) + 1),
     ("drop_no_ops", lambda self, x: torch.rand_like(x) + F.dropout(x)),
 ]
@@ -133,6 +149,18 @@ def test_a_convolved_mask_keeps_its_exact_zeros(use):
     mask[..., 5:18, 7:21] = 0
     rest = lambda self, x, mask: use(F.conv2d(mask, ones, padding=1))  # noqa: E731
     Pair(Net(rest), tolerance=0).replays(picture(), mask)
+
+
+def test_uneven_weights_and_a_large_mean_keep_the_error_small():
+    vae = models.autoencoder((64, 64), groups=32)
+    for module in vae.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.weight *= 10 ** (2 * torch.rand(module.out_channels, 1, 1, 1) - 1)
+            module.weight *= 10 ** (2 * torch.rand(module.in_channels, 1, 1) - 1)
+            module.bias += 30
+    pair, latent, image = Pair(vae), picture(29, 37) + 50, torch.randn(1, 3, 58, 74) + 50
+    pair.replays_with(lambda model: model.decode(latent).sample)
+    pair.replays_with(lambda model: model.encode(image).latent_dist.mean)
 
 
 def test_nan_and_infinity_spread_as_in_eager():

@@ -5,6 +5,7 @@
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/silu.h>
 
 #include "kernels/arena.h"
@@ -46,6 +47,20 @@ class OperatorTest : public OnEveryTarget {
     const at::Tensor expected = at::group_norm(wide(input), groups, wide(weight), wide(bias), kEps);
     EXPECT_TRUE(is_close(reference_affine(input, affine, false), expected, tolerance))
         << input.sizes() << " with strides " << input.strides() << " in " << groups << " groups";
+  }
+
+  void check_attention(int64_t queries, int64_t keys, int64_t depth, int64_t width) {
+    const int64_t batch = between(1, 2);
+    const int64_t heads = between(1, 3);
+    const at::Tensor query = in_any_layout({batch, heads, queries, depth});
+    const at::Tensor key = in_any_layout({batch, heads, keys, depth});
+    const at::Tensor value = in_any_layout({batch, heads, keys, width});
+    const auto scale = coin() ? std::optional(-0.05) : std::nullopt;
+    const at::Tensor expected =
+        at::scaled_dot_product_attention(wide(query), wide(key), wide(value), {}, 0, false, scale);
+    const at::Tensor result = attention(query, key, value, scale);
+    EXPECT_TRUE(is_close(result, expected, kTolerance)) << query.sizes() << " to " << value.sizes();
+    EXPECT_TRUE(result.transpose(1, 2).is_contiguous() && lives_in_arena(result));
   }
 
   // Every value at which an activation could misbehave, one to a row.
@@ -130,6 +145,35 @@ TEST_P(OperatorTest, LayerNormMatchesAtenEvenUnderALargeMean) {
         at::layer_norm(wide(input), {width}, wide(weight), wide(bias), kEps);
     EXPECT_TRUE(is_close(layer_norm(input, weight, bias, kEps), expected, kTolerance))
         << input.sizes();
+  }
+}
+
+TEST_P(OperatorTest, AttentionMatchesAten) {
+  for (int trial = 0; trial < 40; ++trial) {
+    check_attention(between(1, 80), between(1, 80), between(1, 50), between(1, 50));
+  }
+  check_attention(301, 523, 40, 40);
+  check_attention(129, 200, 512, 520);
+}
+
+TEST_P(OperatorTest, AttentionFollowsScoresThatRiseFromBlockToBlock) {
+  const at::Tensor query = normal({1, 1, 20, 1}).sign();
+  const at::Tensor key = normal({1, 1, 700, 1}).abs().cumsum(2).sub(500);
+  const at::Tensor value = normal({1, 1, 700, 5});
+  const at::Tensor expected = at::scaled_dot_product_attention(wide(query), wide(key), wide(value));
+  const at::Tensor result = attention(query, key, value, {});
+  // A float holds a score of 500 to 3e-5.
+  EXPECT_TRUE(is_close(result, expected, 3e-5) && lives_in_arena(result));
+}
+
+TEST_P(OperatorTest, AttentionLeavesNanAndInfinityToAten) {
+  for (const float odd : {kNan, kInfinity, -kInfinity}) {
+    for (int64_t spoiled = 0; spoiled < 3; ++spoiled) {
+      const at::Tensor all = normal({3, 1, 2, 21, 8});
+      all[spoiled][0][1][20][3].fill_(odd);
+      EXPECT_TRUE(is_close(attention(all[0], all[1], all[2], {}),
+                           at::scaled_dot_product_attention(all[0], all[1], all[2]), 0));
+    }
   }
 }
 

@@ -1,0 +1,36 @@
+// Weights that a model swaps for a wider copy through `.data` and then casts back, as it does
+// when they are stored in FP8. The round trip changes only their address, which is put back.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "trace/tape.h"
+
+namespace polytrace::trace {
+
+// PyTorch dispatches this one operation before each assignment to `.data`.
+bool announces_data_assignment(const c10::OperatorHandle& op);
+
+// Whether `node` only copies its argument to a type that holds each of its values, or back.
+bool widens(const Tape& tape, const Node& node);
+bool narrows(const Tape& tape, const Node& node);
+
+struct Loan {
+  at::Tensor weight;
+  at::Tensor original;  // its memory and metadata as they were
+  ValueId state = kNoValue;
+  ValueId wide = kNoValue;
+  ValueId narrow = kNoValue;
+
+  static Loan of(const at::Tensor& weight, ValueId state, ValueId wide);
+  // Whether the original memory can take the place of the weight's without anyone noticing.
+  bool can_end() const;
+  void end() const { weight.set_data(original); }
+};
+
+// Null if the weight is not among them.
+Loan* find_loan(std::vector<Loan>& loans, const at::Tensor& weight);
+
+}  // namespace polytrace::trace
