@@ -7,25 +7,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.jit._serialization import load  # PyTorch 2.16 dropped the public names
 from torch.jit._trace import trace
 
 import polytrace
-from bench_workloads import Workload
+from bench_figures import check_error
+from bench_workloads import Entry, Workload
 from timing import interleaved_medians
 
-TOLERANCE = 1e-4
 SETTLING_CALLS = 3  # TorchScript profiles its first calls
-
-
-class Entry(torch.nn.Module):
-    def __init__(self, workload: Workload) -> None:
-        super().__init__()
-        self.call, self.model = workload.call, workload.build()
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.call(self.model, *inputs)
 
 
 def measure(workload: Workload) -> dict[str, float]:
@@ -45,9 +35,7 @@ def measure(workload: Workload) -> dict[str, float]:
     calls["loaded"] = functools.partial(loaded.run, "forward", list(inputs))
     for name, call in calls.items():
         for _ in range(SETTLING_CALLS):
-            error = float((call() - expected).abs().max() / expected.abs().max())
-            if not error <= TOLERANCE:
-                raise SystemExit(f"{name} differs from eager by {error:.0e}")
+            check_error(name, call(), expected)
     if not loaded.replays():
         raise SystemExit("polytrace::load did not replay")
-    return interleaved_medians(calls, workload.rounds)
+    return interleaved_medians(calls, workload.rounds, workload.burst)

@@ -11,12 +11,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved_medians(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def interleaved_medians(
+    works: Mapping[str, Callable[[], object]], rounds: int, burst: int = 1
+) -> dict[str, float]:
     """Runs each in turn, round after round, so that a slow moment slows them all."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
-            times[name].append(seconds(work))
+            times[name] += [seconds(work) for _ in range(burst)]
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 

@@ -82,7 +82,7 @@ _TRUSTED_MODULES = _words(
     """abc _py_abc collections collections.abc _collections_abc copy copyreg dataclasses
     enum functools importlib importlib._bootstrap importlib._bootstrap_external importlib.util
     _frozen_importlib inspect logging re re._compiler re._parser typing warnings _py_warnings
-    torch._ops torch._dynamo.eval_frame"""
+    torch._ops torch._dynamo.eval_frame torch._dynamo.mutation_guard"""
 )
 
 _SPECIAL_CODE = {

@@ -285,3 +285,13 @@ def test_switching_back_to_a_recent_state_is_replayed_at_once():
 def test_state_that_cannot_be_guarded_falls_back(held, read):
     pair = Pair(Net(lambda self, x: x * read(self.held), held=held()))
     pair.falls_back(picture(), because="cannot be guarded")
+
+
+def test_torch_compile_elsewhere_does_not_make_every_module_state():
+    # It registers each module made from then on, and slicing a list of layers makes one.
+    torch.compile(torch.nn.ReLU(), backend="eager")(picture())
+    layers = torch.nn.ModuleList([torch.nn.ReLU(), torch.nn.Tanh()])
+    pair = Pair(Net(lambda self, x: self.layers[1:][0](x), layers=layers))
+    pair.replays(picture())
+    unrelated = torch.nn.ReLU()
+    pair.replays(unrelated(picture()), settling=0)
