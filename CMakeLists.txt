@@ -14,9 +14,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 # Keeps the checkout's path out of error messages, so that another checkout can reuse the objects.
-add_compile_options("-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>")
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 
 if(POLYTRACE_PYTHON)
@@ -24,6 +24,8 @@ if(POLYTRACE_PYTHON)
 endif()
 find_package(Libtorch 2.11 REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+include(GNUInstallDirs)
+include(cmake/Cuda.cmake)
 
 include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/src"
                     "${PROJECT_SOURCE_DIR}/include")

@@ -1,6 +1,5 @@
 # What `cmake --install` gives: the library, its headers, the CLI and find_package(polytrace).
 include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/polytrace")
 
 install(TARGETS polytrace EXPORT polytrace INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")

@@ -14,6 +14,9 @@ add_library(
   api/studies.cpp
   api/torchscript.cpp
   api/value_tree.cpp
+  replay/capturable.cpp
+  replay/captured.cpp
+  replay/graph_cache.cpp
   replay/journal.cpp
   replay/plan.cpp
   runtime/cache.cpp
@@ -31,7 +34,11 @@ target_include_directories(polytrace PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_link_libraries(
   polytrace
   PUBLIC Libtorch::Libtorch
-  PRIVATE polytrace_torchscript polytrace_trace polytrace_passes polytrace_kernels polytrace_store)
+  PRIVATE polytrace_torchscript polytrace_trace polytrace_passes polytrace_kernels polytrace_store
+          polytrace_cuda_operators)
+if(TARGET polytrace_cuda)
+  add_dependencies(polytrace polytrace_cuda)
+endif()
 
 # GCC's libbacktrace gives the lines of guards in C++ models. Without it they name the wrap call.
 find_library(BACKTRACE_LIBRARY libbacktrace.a HINTS ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})

@@ -41,6 +41,8 @@ def units_of(build: Path) -> list[Unit]:
         words = shlex.split(entry["command"])
         target = words[words.index("-o") + 1]
         source = Path(entry["file"])
+        if source.suffix == ".cu":
+            continue  # only nvcc understands its command, and the kernels' headers are in others
         units[source] = Unit(source, entry["command"], tuple(inputs.get(target, ())))
     return list(units.values())
 
@@ -71,6 +73,8 @@ def main() -> int:
     units = units_of(arguments.build.absolute())
     covered = {path for unit in units for path in (unit.source, *unit.inputs)}
     sources = [path.resolve() for path in arguments.files if path.suffix == ".cpp"]
+    # The CUDA library is the one part that a build may leave out for want of its headers.
+    covered.add(ROOT / "src/kernels/cuda/library.cpp")
     units += [Unit(source) for source in sources if source not in covered]
 
     version = output_of(arguments.clang_tidy, "--version").partition("Host CPU")[0]

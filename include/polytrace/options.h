@@ -10,6 +10,11 @@
 
 namespace polytrace {
 
+enum class Precision : uint8_t {
+  Full,  // the model's own types
+  Fp8,   // replays round the operands of linear layers to 8-bit floats
+};
+
 struct Options {
   // Watch the model once at each new size, in place of replaying it on the guards alone.
   bool confirm = false;
@@ -23,6 +28,10 @@ struct Options {
   std::optional<std::filesystem::path> cache_dir;
   // Read before each call: whatever the model depends on that polytrace cannot see.
   std::function<std::string()> key;
+  // On CUDA tensors, use polytrace's own kernels and CUDA graphs.
+  bool fast_cuda = false;
+  // Anything but Full contradicts `exact`.
+  Precision precision = Precision::Full;
 };
 
 // Each call counts as exactly one of the first four.

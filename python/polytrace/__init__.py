@@ -58,6 +58,8 @@ def wrap(
     verify: bool | None = None,
     exact: bool | None = None,
     cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
+    fast_cuda: bool | None = None,
+    precision: Literal["full", "fp8"] | None = None,
 ) -> _Model:
     """Makes a module or a pipeline replay its calls, in place, and returns it.
 
@@ -72,29 +74,52 @@ def wrap(
         exact: Use only the rewrites that keep results equal to eager's bit for bit.
         cache_dir: The disk cache's folder, or False for none. The default is
             `POLYTRACE_CACHE_DIR`, or else the XDG cache folder.
+        fast_cuda: On CUDA tensors, use polytrace's own kernels and CUDA graphs.
+        precision: With "fp8", replays round the operands of linear layers to 8-bit floats. A
+            pipeline's text and image encoders are left out.
     """
     offered = {"confirm": confirm, "strict": strict, "verify": verify, "exact": exact}
+    offered["fast_cuda"] = fast_cuda
     given: dict[str, Any] = {name: value for name, value in offered.items() if value is not None}
     for name, value in given.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
     if cache_dir is not None:
         given["cache_dir"] = _folder_named(cache_dir)
+    if precision is not None:
+        given["precision"] = precision
+    fresh = Options(**given)
     parts = [] if is_function(model) else parts_of(model)
     if _C.is_disabled():
         return model
 
-    wrappers: list[Wrapper] = [model] if isinstance(model, Wrapper) else []
-    if is_function(model) and not wrappers:
+    if is_function(model) and not isinstance(model, Wrapper):
         name = getattr(model, "__qualname__", type(model).__name__)
-        return cast(_Model, Wrapper(cast(Any, model), name, Options(**given)))
+        return cast(_Model, Wrapper(cast(Any, model), name, fresh))
+
+    # Nothing is changed until every combination of old and new options has been accepted.
+    changes = {model: dataclasses.replace(model.options, **given)} if isinstance(model, Wrapper) else {}
+    unwrapped = {}
     for part in parts:
-        wrappers += (Installation.of(part) or Installation(part, Options(**given))).wrappers
-    for wrapper in wrappers:
-        options = dataclasses.replace(wrapper.options, **given)
+        own = {key: value for key, value in given.items() if _applies(key, part, model)}
+        if installed := Installation.of(part):
+            changes |= {w: dataclasses.replace(w.options, **own) for w in installed.wrappers}
+        else:
+            unwrapped[part] = Options(**own)
+    for part, options in unwrapped.items():
+        Installation(part, options)
+    for wrapper, options in changes.items():
         if options != wrapper.options or wrapper.engine is None:
             wrapper.configure(options)
     return model
+
+
+def _applies(option: str, part: torch.nn.Module, model: Any) -> bool:
+    """A pipeline's encoders run once for each image, so FP8 would cost them only accuracy."""
+    if option != "precision" or part is model:
+        return True
+    prefixes = ("text_encoder", "image_encoder")
+    return not any(part is v and k.startswith(prefixes) for k, v in model.components.items())
 
 
 def _folder_named(cache_dir: object) -> bytes:

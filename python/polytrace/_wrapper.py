@@ -19,6 +19,14 @@ class Options:
     verify: bool = False
     exact: bool = False
     cache_dir: bytes | None = None  # None is the default folder, and empty is no folder
+    fast_cuda: bool = False
+    precision: str = "full"
+
+    def __post_init__(self) -> None:
+        if self.precision not in ("full", "fp8"):
+            raise ValueError(f'precision must be "full" or "fp8", not {self.precision!r}')
+        if self.exact and self.precision != "full":
+            raise ValueError("exact=True keeps every bit of eager's result, which FP8 cannot")
 
 
 class ClassMethod:

@@ -10,6 +10,7 @@
 #include "api/value_tree.h"
 #include "api/wrapping.h"
 #include "graph/hasher.h"
+#include "log/first_line.h"
 #include "runtime/function.h"
 
 namespace polytrace::detail {
@@ -172,7 +173,7 @@ class NativeCall final : public runtime::Call {
       if (message.starts_with("Cannot access data pointer")) {
         throw Refused(Reason::ReadsValues, "through a data pointer");
       }
-      throw Refused(Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))));
+      throw Refused(Reason::NotRepeatable, log::first_line(message));
     }
   }
 

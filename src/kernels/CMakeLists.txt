@@ -25,3 +25,5 @@ target_link_options(polytrace_kernels INTERFACE ${openmp_flags})
 set(unused_targets HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV HWY_SSSE3 HWY_AVX3_DL)
 list(JOIN unused_targets | unused_targets)
 target_compile_definitions(polytrace_kernels PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")
+
+add_subdirectory(cuda)

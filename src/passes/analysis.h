@@ -45,6 +45,8 @@ class Analysis {
 bool is(const Node& node, std::string_view name);
 bool is(const Node* node, std::string_view name);
 bool is_own_kernel(const Node& node);
+// Neither ATen's nor polytrace's, so it may do anything, such as talk to another process.
+bool is_foreign(const Node& node);
 // Its elements fill its memory, in some order.
 bool is_dense(const trace::Metadata& metadata);
 // Every tensor that it takes or makes is a float32 one on the CPU that is not empty.

@@ -1,13 +1,13 @@
 // Drops `x / 1`, `x * 1` and `contiguous`, where nobody can tell the copy from the original.
 #include <numeric>
 
-#include "passes/analysis.h"
+#include "passes/cuda_nodes.h"
 #include "passes/passes.h"
 
 namespace polytrace::passes {
 namespace {
 
-bool only_copies(const Tape& tape, const Node& node) {
+bool only_copies(const Tape& tape, const Node& node, Suits suits) {
   const bool by_one = (is(node, "aten::div.Tensor") || is(node, "aten::mul.Tensor") ||
                        is(node, "aten::div.Scalar") || is(node, "aten::mul.Scalar")) &&
                       is_number(node.arguments[1], 1);
@@ -20,18 +20,16 @@ bool only_copies(const Tape& tape, const Node& node) {
     return false;
   }
   // Only polytrace's own kernels are known to be as fast on the layout that the model left behind.
-  return by_one || (suits_own_kernels(tape, node) && source.rank() == 4 && source.strides[1] == 1);
+  return by_one || (suits(tape, node) && source.rank() == 4 && source.strides[1] == 1);
 }
 
-}  // namespace
-
-int drop_copies(Tape& tape) {
+int drop_copies_where(Tape& tape, Suits suits) {
   Analysis analysis(tape);
   std::vector<ValueId> source_of(tape.values.size());
   std::iota(source_of.begin(), source_of.end(), 0);
   for (Node& node : tape.nodes) {
     redirect(node.arguments, source_of);
-    if (!only_copies(tape, node)) continue;
+    if (!only_copies(tape, node, suits)) continue;
     const ValueId source = node.arguments[0].value();
     const ValueId copy = node.results[0].value();
     if (!analysis.is_stable(source) || analysis.keeps_layout(copy)) continue;
@@ -40,5 +38,10 @@ int drop_copies(Tape& tape) {
   }
   return analysis.sweep();
 }
+
+}  // namespace
+
+int drop_copies(Tape& tape) { return drop_copies_where(tape, suits_own_kernels); }
+int drop_cuda_copies(Tape& tape) { return drop_copies_where(tape, suits_cuda_kernels); }
 
 }  // namespace polytrace::passes

@@ -1,5 +1,5 @@
 // Computes `a * gelu(b)`, for the two halves of one tensor, in one sweep.
-#include "passes/analysis.h"
+#include "passes/cuda_nodes.h"
 #include "passes/passes.h"
 
 namespace polytrace::passes {
@@ -15,13 +15,11 @@ bool halves_last_dimension(const Tape& tape, const Node* split, ValueId first, V
          whole.sizes.back() == 2 * tape.values[first].sizes.back();
 }
 
-}  // namespace
-
-int fuse_geglu(Tape& tape) {
+int fuse_geglu_into(const char* kernel, Tape& tape, Suits suits) {
   Analysis analysis(tape);
   int count = 0;
   for (Node& node : tape.nodes) {
-    if (!is(node, "aten::mul.Tensor") || !suits_own_kernels(tape, node)) continue;
+    if (!is(node, "aten::mul.Tensor") || !suits(tape, node)) continue;
     for (const size_t side : {1, 0}) {
       const Node* gelu = analysis.absorbable(node.arguments[side], node);
       if (!is(gelu, "aten::gelu") || gelu->arguments[1].constant.toStringRef() != "none") continue;
@@ -31,7 +29,7 @@ int fuse_geglu(Tape& tape) {
           !halves_last_dimension(tape, split, linear_half.value(), gelu->arguments[0].value())) {
         continue;
       }
-      node.op = find_operator("polytrace::geglu");
+      node.op = find_operator(kernel);
       node.arguments = {split->arguments[0]};
       analysis.drop(*gelu);
       analysis.drop(*split);
@@ -41,6 +39,14 @@ int fuse_geglu(Tape& tape) {
   }
   analysis.sweep();
   return count;
+}
+
+}  // namespace
+
+int fuse_geglu(Tape& tape) { return fuse_geglu_into("polytrace::geglu", tape, suits_own_kernels); }
+
+int fuse_cuda_geglu(Tape& tape) {
+  return fuse_geglu_into("polytrace::cuda_geglu", tape, suits_cuda_kernels);
 }
 
 }  // namespace polytrace::passes

@@ -3,13 +3,18 @@
 #include <algorithm>
 #include <array>
 
+#include "passes/analysis.h"
+
 namespace polytrace::passes {
 namespace {
+
+enum class Needs : uint8_t { Nothing, FastCuda, Fp8 };
 
 struct Pass {
   const char* name;
   int (*run)(trace::Tape&);
   bool exact;
+  Needs needs = Needs::Nothing;
 };
 
 // Folds work backwards from a convolution, so they come in the reverse of the model's order.
@@ -18,6 +23,16 @@ constexpr std::array kPasses{
     Pass{"drop_unused_casts", drop_unused_casts, true},
     Pass{"make_functional", make_functional, false},
     Pass{"drop_copies", drop_copies, false},
+    Pass{"drop_cuda_copies", drop_cuda_copies, false, Needs::FastCuda},
+    Pass{"merge_cuda_projections", merge_cuda_projections, false, Needs::FastCuda},
+    Pass{"merge_projections", merge_projections, false},
+    Pass{"use_fp8", use_fp8, false, Needs::Fp8},
+    Pass{"fold_cuda_upsample", fold_cuda_upsample, false, Needs::FastCuda},
+    Pass{"use_cuda_kernels", use_cuda_kernels, false, Needs::FastCuda},
+    Pass{"fuse_cuda_additions", fuse_cuda_additions, false, Needs::FastCuda},
+    Pass{"fuse_cuda_group_norm", fuse_cuda_group_norm, false, Needs::FastCuda},
+    Pass{"fuse_cuda_layer_norm", fuse_cuda_layer_norm, false, Needs::FastCuda},
+    Pass{"fuse_cuda_geglu", fuse_cuda_geglu, false, Needs::FastCuda},
     Pass{"use_own_kernels", use_own_kernels, false},
     Pass{"use_own_attention", use_own_attention, false},
     Pass{"fuse_norm_silu", fuse_norm_silu, false},
@@ -31,14 +46,19 @@ constexpr std::array kPasses{
 
 }  // namespace
 
-std::vector<std::string> optimize(trace::Tape& tape, bool exact) {
+std::vector<std::string> optimize(trace::Tape& tape, const Options& options) {
   // Both tie a value to its exact memory in ways that the analysis does not follow.
   const auto raises = [](const trace::Node& node) { return node.error != nullptr; };
   if (tape.reshapes_in_place || std::ranges::any_of(tape.nodes, raises)) return {};
 
+  // Fusing moves operations past one another, which one that polytrace does not know may notice.
+  const bool fast_cuda = options.fast_cuda && std::ranges::none_of(tape.nodes, is_foreign);
   std::vector<std::string> fired;
   for (const Pass& pass : kPasses) {
-    if (exact && !pass.exact) continue;
+    if ((options.exact && !pass.exact) || (pass.needs == Needs::FastCuda && !fast_cuda) ||
+        (pass.needs == Needs::Fp8 && options.precision != Precision::Fp8)) {
+      continue;
+    }
     if (const int count = pass.run(tape)) fired.push_back(c10::str(pass.name, " x", count));
   }
   return fired;

@@ -44,16 +44,19 @@ Plan::Plan(trace::Tape tape)
     for_each_value(tape_.nodes[index].results, release);
     for_each_value(tape_.nodes[index].arguments, release);
   }
-  for (const Node& node : tape_.nodes) own_kernel_.push_back(passes::is_own_kernel(node));
+  for (const Node& node : tape_.nodes) {
+    own_kernel_.push_back(passes::is_own_kernel(node) &&
+                          node.op.hasKernelForDispatchKey(c10::DispatchKey::CPU));
+  }
 }
 
 Plan Plan::plain(trace::Tape tape) { return Plan(std::move(tape)); }
 
-Plan Plan::optimized(trace::Tape tape, bool exact) {
-  std::vector<std::string> rewrites = passes::optimize(tape, exact);
+Plan Plan::optimized(trace::Tape tape, const Options& options) {
+  std::vector<std::string> rewrites = passes::optimize(tape, options);
   Plan plan(std::move(tape));
   plan.checks_sizes_ = true;
-  if (!exact && !rewrites.empty()) {
+  if (!options.exact && !rewrites.empty()) {
     const passes::Analysis analysis(plan.tape_);
     for (ValueId id = 0; id < std::ssize(plan.tape_.values); ++id) {
       const trace::Value& value = plan.tape_.values[id];
@@ -67,16 +70,24 @@ Plan Plan::optimized(trace::Tape tape, bool exact) {
 
 std::vector<c10::IValue> Plan::run(const trace::Inputs& inputs, Journal& journal,
                                    trace::Interceptor* interceptor) const {
-  std::vector<at::Tensor> registers(tape_.values.size());
-  std::ranges::copy(inputs.tensors, registers.begin());
-  const auto tensor_of = [&](ValueId id) -> const at::Tensor& {
-    return tape_.values[id].origin == Origin::State ? tape_.values[id].state : registers[id];
-  };
+  Registers registers = start(inputs);
+  run_nodes(0, tape_.nodes.size(), registers, inputs.generators, journal, interceptor);
+  return finish(registers, inputs.generators);
+}
 
+Plan::Registers Plan::start(const trace::Inputs& inputs) const {
+  Registers registers(tape_.values.size());
+  std::ranges::copy(inputs.tensors, registers.begin());
+  return registers;
+}
+
+void Plan::run_nodes(size_t first, size_t end, Registers& registers,
+                     std::span<const at::Generator> generators, Journal& journal,
+                     trace::Interceptor* interceptor) const {
   torch::jit::Stack stack;
   std::optional<trace::ModeScope> scope;
   uint16_t modes = 0;
-  for (size_t index = 0; index < tape_.nodes.size(); ++index) {
+  for (size_t index = first; index < end; ++index) {
     const Node& node = tape_.nodes[index];
     if (std::exchange(modes, node.modes) != node.modes) {
       scope.reset();
@@ -84,14 +95,14 @@ std::vector<c10::IValue> Plan::run(const trace::Inputs& inputs, Journal& journal
     }
     stack.clear();
     for (const trace::Argument& argument : node.arguments) {
-      stack.push_back(trace::materialize(argument, inputs.generators, tensor_of));
+      stack.push_back(materialize(argument, registers, generators));
     }
     if (node.has_effect()) note_effects(node, stack, registers, journal);
 
     const auto call = [&] {
       if (interceptor != nullptr) {
         interceptor->on_operation(node.op, stack);
-      } else if (own_kernel_[index] && node.op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      } else if (own_kernel_[index]) {
         node.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
       } else {
         node.op.callBoxed(stack);
@@ -125,13 +136,23 @@ std::vector<c10::IValue> Plan::run(const trace::Inputs& inputs, Journal& journal
     }
     for (const ValueId id : released_after_[index]) registers[id].reset();
   }
+}
 
+std::vector<c10::IValue> Plan::finish(const Registers& registers,
+                                      std::span<const at::Generator> generators) const {
   std::vector<c10::IValue> outputs;
   outputs.reserve(tape_.outputs.size());
   for (const trace::Argument& output : tape_.outputs) {
-    outputs.push_back(trace::materialize(output, inputs.generators, tensor_of));
+    outputs.push_back(materialize(output, registers, generators));
   }
   return outputs;
+}
+
+c10::IValue Plan::materialize(const trace::Argument& argument, const Registers& registers,
+                              std::span<const at::Generator> generators) const {
+  return trace::materialize(argument, generators, [&](ValueId id) -> const at::Tensor& {
+    return tape_.values[id].origin == Origin::State ? tape_.values[id].state : registers[id];
+  });
 }
 
 void Plan::note_effects(const Node& node, const torch::jit::Stack& arguments,

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "polytrace/options.h"
 #include "replay/journal.h"
 #include "trace/interception.h"
 #include "trace/tape.h"
@@ -24,7 +25,7 @@ struct OtherAnswer : Diverged {
 class Plan {
  public:
   // Rewritten for speed. Its results are held to the tape's sizes, and its outputs to its strides.
-  static Plan optimized(trace::Tape tape, bool exact);
+  static Plan optimized(trace::Tape tape, const Options& options);
   // The tape's operations as they stand, whatever sizes they give.
   static Plan plain(trace::Tape tape);
 
@@ -32,12 +33,23 @@ class Plan {
   std::vector<c10::IValue> run(const trace::Inputs& inputs, Journal& journal,
                                trace::Interceptor* interceptor = nullptr) const;
 
+  // The same in steps. Registers hold the tensor of each value but the model's own.
+  using Registers = std::vector<at::Tensor>;
+  Registers start(const trace::Inputs& inputs) const;
+  void run_nodes(size_t first, size_t end, Registers& registers,
+                 std::span<const at::Generator> generators, Journal& journal,
+                 trace::Interceptor* interceptor = nullptr) const;
+  std::vector<c10::IValue> finish(const Registers& registers,
+                                  std::span<const at::Generator> generators) const;
+
   const trace::Tape& tape() const { return tape_; }
   const std::vector<std::string>& rewrites() const { return rewrites_; }
 
  private:
   explicit Plan(trace::Tape tape);
 
+  c10::IValue materialize(const trace::Argument& argument, const Registers& registers,
+                          std::span<const at::Generator> generators) const;
   void note_effects(const trace::Node& node, const torch::jit::Stack& arguments,
                     const std::vector<at::Tensor>& registers, Journal& journal) const;
   void store(trace::ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registers) const;

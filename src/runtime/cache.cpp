@@ -62,15 +62,21 @@ bool Binding::fits_weights() const {
       weights_, [](const trace::Value& weight) { return weight.describes(weight.state); });
 }
 
-const replay::Plan& Binding::plan(bool exact) {
+std::vector<c10::IValue> Binding::run(const Options& options, replay::GraphCache& graphs,
+                                      const trace::Inputs& inputs, replay::Journal& journal) {
+  prepare(options, graphs);
+  return slot_ ? graphs.run(slot_, inputs, journal) : plan_->run(inputs, journal);
+}
+
+void Binding::prepare(const Options& options, replay::GraphCache& graphs) {
   const std::scoped_lock lock(mutex_);
   if (tape_) {
     const std::unique_ptr<trace::Tape> tape = std::move(tape_);
-    plan_ = std::make_unique<replay::Plan>(replay::Plan::optimized(std::move(*tape), exact));
+    plan_ = std::make_unique<replay::Plan>(replay::Plan::optimized(std::move(*tape), options));
     entry->set_rewrites(plan_->rewrites());
+    if (options.fast_cuda) slot_ = graphs.admit(*plan_);
   }
   TORCH_CHECK(plan_, "its plan could not be prepared");
-  return *plan_;
 }
 
 std::shared_ptr<Binding> Cache::binding(const std::string& key) {

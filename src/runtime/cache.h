@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "graph/specialization.h"
+#include "replay/graph_cache.h"
 #include "replay/plan.h"
 #include "runtime/call.h"
 #include "runtime/coverage.h"
@@ -62,8 +63,9 @@ class Binding {
 
   // Whether the model's tensors still have the taped sizes, strides and types.
   bool fits_weights() const;
-  // Prepared on first use, since many calls never come again.
-  const replay::Plan& plan(bool exact);
+  // Runs its plan, which is prepared on first use, since many calls never come again.
+  std::vector<c10::IValue> run(const Options& options, replay::GraphCache& graphs,
+                                  const trace::Inputs& inputs, replay::Journal& journal);
 
   const StateId state;
   const std::shared_ptr<Entry> entry;
@@ -74,10 +76,13 @@ class Binding {
   std::shared_ptr<Binding> alternative;
 
  private:
+  void prepare(const Options& options, replay::GraphCache& graphs);
+
   std::vector<trace::Value> weights_;
   std::mutex mutex_;
   std::unique_ptr<trace::Tape> tape_;  // until the plan is made
   std::unique_ptr<replay::Plan> plan_;
+  std::shared_ptr<replay::GraphCache::Slot> slot_;  // null if the plan is never captured
 };
 
 class Cache {

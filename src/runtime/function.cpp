@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/arena.h"
+#include "log/first_line.h"
 #include "log/log.h"
 #include "runtime/learn.h"
 #include "runtime/verify.h"
@@ -20,10 +21,6 @@ using trace::Refusal;
 
 std::atomic<bool> steps_aside = false;
 
-std::string first_line(std::string_view text) {
-  return std::string(text.substr(0, text.find('\n')));
-}
-
 // Runs polytrace's own work. Whatever goes wrong in it becomes a reason to run eagerly.
 template <class Work>
 std::optional<Refusal> attempt(Call& call, Work&& work) {
@@ -34,7 +31,7 @@ std::optional<Refusal> attempt(Call& call, Work&& work) {
     return refused.refusal;
   } catch (const std::exception& error) {
     call.note_error(error);
-    return Refusal{Reason::InternalError, first_line(error.what()), {}};
+    return Refusal{Reason::InternalError, log::first_line(error.what()), {}};
   }
 }
 
@@ -52,6 +49,9 @@ bool stands_aside() { return trace::Interception::active() || steps_aside; }
 
 Function::Function(std::string name, std::string source, Options options)
     : name_(std::move(name)), source_(std::move(source)), options_(std::move(options)) {
+  if (options_.exact && options_.precision != Precision::Full) {
+    throw std::invalid_argument("exact keeps every bit of eager's result, which FP8 cannot");
+  }
   const auto folder = options_.cache_dir ? options_.cache_dir : store::default_folder();
   if (folder && !folder->empty()) disk_ = std::make_unique<store::Store>(*folder);
 }
@@ -105,7 +105,7 @@ void Function::operator()(Call& call) {
     debug("replayed");
     if (!options_.verify) return;
     return verify(call, replayed.recipe, std::move(replayed.outputs), replayed.journal,
-                  options_.exact);
+                  options_);
   }
   if (const auto refusal = reason_to_skip(call, *keys)) return fall_back(call, *refusal);
   watch(call, signature->state == kUnknownState, expects_many_sizes_);
@@ -134,7 +134,7 @@ bool Function::replay_binding(Call& call, const Signature& signature, const Keys
       call.detached([&] {
         const auto trim =
             c10::make_scope_exit([] { kernels::trim_arena(limits::kIdleArenaBytes); });
-        replayed.outputs = binding->plan(options_.exact).run(signature.inputs, replayed.journal);
+        replayed.outputs = binding->run(options_, graphs_, signature.inputs, replayed.journal);
       });
     } catch (const replay::OtherAnswer&) {
       replayed.journal.undo();
@@ -292,7 +292,7 @@ Stats Function::stats() const {
 std::string Function::explain() const {
   const auto entries = cache_.entries();
   const std::scoped_lock lock(mutex_);
-  return report_.explain(name_, entries);
+  return report_.explain(name_, entries) + graphs_.explain();
 }
 
 }  // namespace polytrace::runtime

@@ -79,6 +79,7 @@ class Function {
   const std::string source_;
   const Options options_;
   bool expects_many_sizes_ = false;
+  replay::GraphCache graphs_{limits::kCudaGraphs, limits::kCudaGraphShareOfMemory};
   Cache cache_;
   std::unique_ptr<store::Store> disk_;
   mutable std::mutex mutex_;  // for the two below

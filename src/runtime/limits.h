@@ -12,6 +12,8 @@ inline constexpr size_t kDerivations = 32;
 inline constexpr size_t kConfirmedSizes = 1024;  // of one specialization
 inline constexpr size_t kStates = 4;
 inline constexpr size_t kFallbackKinds = 32;
+inline constexpr size_t kCudaGraphs = 16;
+inline constexpr double kCudaGraphShareOfMemory = 0.125;  // of each device
 
 // Shared by the whole process.
 inline constexpr size_t kIdleArenaBytes = size_t{512} << 20;

@@ -10,9 +10,13 @@ namespace polytrace::runtime {
 namespace {
 
 // Relative to the largest finite magnitude in eager's tensor.
-double tolerance_for(at::ScalarType dtype) { return c10::elementSize(dtype) >= 4 ? 1e-4 : 2e-2; }
+double tolerance_for(const at::Tensor& tensor, const Options& options) {
+  if (options.precision == Precision::Fp8) return 0.25;
+  // cuDNN rounds float32 to TF32 by default, and its choice of algorithm depends on the layout.
+  return tensor.element_size() < 4 || (options.fast_cuda && tensor.is_cuda()) ? 2e-2 : 1e-4;
+}
 
-void compare(const c10::IValue& got, const c10::IValue& want, bool exact, const std::string& what) {
+void compare(const c10::IValue& got, const c10::IValue& want, const Options& options, const std::string& what) {
   if (trace::same_constant(got, want)) return;
   if (!got.isTensor() || !want.isTensor()) {
     throw VerificationError(c10::str(what, " is ", got, " in the replay and ", want, " in eager"));
@@ -29,8 +33,8 @@ void compare(const c10::IValue& got, const c10::IValue& want, bool exact, const 
   };
   const at::Tensor wide_a = a.cpu().to(wide);
   const at::Tensor wide_b = b.cpu().to(wide);
-  const bool rounds = !exact && (b.is_floating_point() || b.is_complex());
-  const double allowed = rounds ? tolerance_for(b.scalar_type()) * largest(wide_b) : 0;
+  const bool rounds = !options.exact && (b.is_floating_point() || b.is_complex());
+  const double allowed = rounds ? tolerance_for(b, options) * largest(wide_b) : 0;
   if (rounds && at::allclose(wide_a, wide_b, 0, allowed, /*equal_nan=*/true)) return;
   throw VerificationError(c10::str(what, " differs from eager's by up to ",
                                    largest(wide_a.sub(wide_b)), ", or in a NaN or infinity, where ",
@@ -40,7 +44,7 @@ void compare(const c10::IValue& got, const c10::IValue& want, bool exact, const 
 }  // namespace
 
 void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
-            replay::Journal& journal, bool exact) {
+            replay::Journal& journal, const Options& options) {
   for (c10::IValue& output : replayed) {
     if (output.isTensor()) output = output.toTensor().detach().clone();
   }
@@ -62,9 +66,9 @@ void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
                             eager.recipe.structure);
   }
   for (size_t i = 0; i < replayed.size(); ++i) {
-    compare(replayed[i], eager.outputs[i], exact, c10::str("output ", i));
+    compare(replayed[i], eager.outputs[i], options, c10::str("output ", i));
   }
-  for (const auto& [got, want] : written) compare(got, want, exact, "a tensor written in place");
+  for (const auto& [got, want] : written) compare(got, want, options, "a tensor written in place");
 }
 
 }  // namespace polytrace::runtime

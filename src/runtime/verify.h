@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "polytrace/options.h"
 #include "replay/journal.h"
 #include "runtime/call.h"
 
@@ -11,6 +12,6 @@ namespace polytrace::runtime {
 // Undoes the replay, runs the model for the call's result, and throws VerificationError if the
 // two differ in an output or in what they wrote.
 void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
-            replay::Journal& journal, bool exact);
+            replay::Journal& journal, const Options& options);
 
 }  // namespace polytrace::runtime

@@ -10,6 +10,7 @@ function(polytrace_test name)
 endfunction()
 
 add_subdirectory(api)
+add_subdirectory(cuda)
 add_subdirectory(guards)
 add_subdirectory(kernels)
 add_subdirectory(rules)

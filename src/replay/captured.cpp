@@ -1,0 +1,108 @@
+#include "replay/captured.h"
+
+#include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+namespace polytrace::replay {
+namespace {
+
+// From its first element to its last, so that gaps and overlaps need no care.
+at::Tensor span_of(const at::Tensor& tensor) {
+  int64_t length = 1;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) length += (tensor.size(dim) - 1) * tensor.stride(dim);
+  return tensor.as_strided({tensor.numel() == 0 ? 0 : length}, {1});
+}
+
+std::vector<at::Tensor> copy_out(const std::vector<at::Tensor>& results) {
+  std::vector<at::Tensor> copies;
+  for (const at::Tensor& result : results) {
+    const c10::InferenceMode as_made(result.is_inference());
+    size_t twin = 0;
+    while (!results[twin].is_alias_of(result)) ++twin;
+    const at::Tensor owner =
+        twin < copies.size() ? copies[twin] : at::empty({0}, result.options()).set_(result.storage()).clone();
+    copies.push_back(at::empty({0}, result.options())
+                         .set_(owner.storage(), result.storage_offset(), result.sizes(), result.strides()));
+  }
+  return copies;
+}
+
+}  // namespace
+
+Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& part,
+                                         std::span<const at::Tensor> arguments) {
+  const at::Context& context = at::globalContext();
+  Premises premises{
+      static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
+      static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)),
+      static_cast<int64_t>(context.allowFP16ReductionCuBLAS()),
+      static_cast<int64_t>(context.allowBF16ReductionCuBLAS()),
+      context.allowFP16AccumulationCuBLAS(),
+      context.deterministicCuDNN(),
+      context.benchmarkCuDNN()};
+  for (const trace::ValueId id : part.weights) {
+    const at::Tensor& weight = plan.tape().values[id].state;
+    premises.push_back(reinterpret_cast<intptr_t>(weight.storage().data()));
+    premises.push_back(weight.storage_offset());
+  }
+  for (const at::Tensor& argument : arguments) {
+    premises.insert(premises.end(), argument.strides().begin(), argument.strides().end());
+  }
+  return premises;
+}
+
+Captured::Captured(std::shared_ptr<kernels::cuda::Pool> pool, const Plan& plan,
+                   const Capturable& part, std::span<const at::Tensor> arguments)
+    : pool_(std::move(pool)) {
+  Plan::Registers given(plan.tape().values.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const at::Tensor& model = arguments[i];
+    arguments_.push_back(at::empty_strided(model.sizes(), model.strides(), model.options()));
+    given[part.arguments[i]] = arguments_.back();
+  }
+  // Orders later launches, on any stream, after this stream's earlier use of that memory.
+  pool_->take_turn([&] { copy_in(arguments); });
+
+  graph_ = pool_->capture([&plan, &part, given] {
+    // Autocast's cached copies of weights would be freed, or go stale, under the graph.
+    const auto restore = c10::make_scope_exit([cached = at::autocast::is_autocast_cache_enabled()] {
+      at::autocast::set_autocast_cache_enabled(cached);
+    });
+    at::autocast::set_autocast_cache_enabled(false);
+    Plan::Registers registers = given;
+    Journal unused;
+    plan.run_nodes(part.first, plan.tape().nodes.size(), registers, {}, unused);
+    std::vector<at::Tensor> results;
+    results.reserve(part.results.size());
+    for (const trace::ValueId id : part.results) results.push_back(registers[id]);
+    return results;
+  });
+}
+
+std::vector<at::Tensor> Captured::launch(std::span<const at::Tensor> arguments) {
+  std::vector<at::Tensor> results;
+  pool_->take_turn([&] {
+    copy_in(arguments);
+    results = copy_out(graph_->launch());
+  });
+  return results;
+}
+
+size_t Captured::bytes() const {
+  size_t total = 0;
+  for (const at::Tensor& argument : arguments_) total += argument.storage().nbytes();
+  return total;
+}
+
+void Captured::copy_in(std::span<const at::Tensor> arguments) {
+  const c10::NoGradGuard no_grad;
+  for (size_t i = 0; i < arguments.size(); ++i) span_of(arguments_[i]).copy_(span_of(arguments[i]));
+}
+
+}  // namespace polytrace::replay

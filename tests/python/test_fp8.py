@@ -1,0 +1,134 @@
+"""precision="fp8": its rounding, its error on whole models, and changing it."""
+
+import copy
+import types
+
+import diffusers
+import pytest
+import torch
+
+import models
+import polytrace
+from accelerator import on_gpu
+
+both = pytest.mark.parametrize("place", ["cpu", on_gpu])
+
+
+@pytest.fixture
+def where(place):
+    if place == "gpu" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 products")
+    return "cuda" if place == "gpu" else "cpu"
+
+
+def error_of(got, want):
+    assert (got.dtype, got.shape, got.stride()) == (want.dtype, want.shape, want.stride())
+    return ((got.float() - want.float()).norm() / want.float().norm()).item()
+
+
+def replay(model, use):
+    use(model)
+    before = polytrace.stats(model).replays
+    result = use(model)
+    assert polytrace.stats(model).replays == before + 1, polytrace.explain(model)
+    return result
+
+
+def rounded(matrix):
+    scales = matrix.float().abs().amax(-1, keepdim=True) * (1 / 448)
+    return (matrix / scales).to(torch.float8_e4m3fn).double() * scales
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_each_row_is_rounded_under_its_own_scale(where, dtype):
+    layer = torch.nn.Linear(64, 32).to(where, dtype)
+    x = (torch.randn(2, 5, 64) * torch.logspace(-2, 2, 5)[:, None]).to(where, dtype)
+    polytrace.wrap(layer, precision="fp8")
+    for _ in range(2):
+        want = (rounded(x) @ rounded(layer.weight).T + layer.bias).to(dtype)
+        got = replay(layer, lambda model: model(x))
+        assert max(error_of(got[:, row], want[:, row]) for row in range(5)) < 4e-3
+        layer.weight.data.normal_()
+    assert polytrace.stats(layer).replays == 3
+
+
+def test_zeros_stay_and_nan_keeps_to_its_row():
+    layer = polytrace.wrap(torch.nn.Linear(16, 16, bias=False), precision="fp8")
+    x = torch.randn(4, 16)
+    x[0], x[1, 2], x[2, 3] = 0, float("nan"), float("inf")
+    got = replay(layer, lambda model: model(x))
+    assert not got[0].any() and not got[1:3].isfinite().any() and got[3].isfinite().all()
+
+
+def unet(where):
+    inputs = [tensor.to(where) for tensor in models.unet_inputs(9, 8)]
+    return models.unet(), lambda model: model(*inputs).sample
+
+
+def autoencoder(where):
+    latent = torch.randn(1, 4, 5, 4, device=where)
+    return models.vae(), lambda model: model.decode(latent).sample
+
+
+def transformer(where):
+    inputs = torch.randn(2, 4, 8, 8, device=where), *torch.ones(2, 2, dtype=torch.long, device=where)
+    model = diffusers.DiTTransformer2DModel(
+        num_attention_heads=2, attention_head_dim=16, num_layers=2, sample_size=8
+    )
+    return model.eval(), lambda model: model(*inputs).sample
+
+
+@both
+@pytest.mark.parametrize(("build", "bound"), [(unet, 0.05), (autoencoder, 0.02), (transformer, 0.08)])
+def test_the_error_of_whole_models(where, place, build, bound):
+    model, use = build(where)
+    want = use(model.to(where))
+    polytrace.wrap(model, precision="fp8", fast_cuda=place == "gpu")
+    error = error_of(replay(model, use), want)
+    print(error)
+    assert 2e-4 < error < bound
+    assert error_of(use(model), want) == pytest.approx(error, rel=0.01)
+    assert "use_fp8 x" in polytrace.explain(model)
+    assert error_of(replay(polytrace.wrap(model, verify=True), use), want) < 2e-4
+
+
+def test_changing_the_precision_never_reuses_a_plan():
+    layer, x = torch.nn.Linear(32, 32), torch.randn(6, 32)
+    want = layer(x)
+    for precision in ("full", "fp8", "full", "fp8"):
+        polytrace.wrap(layer, precision=precision)
+        error = error_of(replay(layer, lambda model: model(x)), want)
+        assert error > 1e-2 if precision == "fp8" else error < 1e-6
+
+
+def test_autocast_keeps_its_type():
+    layer, x = torch.nn.Linear(32, 32), torch.randn(6, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        want = layer(x)
+        got = replay(polytrace.wrap(layer, precision="fp8"), lambda model: model(x))
+    assert 1e-2 < error_of(got, want) < 5e-2
+
+
+def test_odd_layers_and_a_pipelines_encoders_keep_their_precision():
+    parts = {name: torch.nn.Linear(32, 32) for name in ("unet", "text_encoder", "text_encoder_2")}
+    parts["odd"] = torch.nn.Linear(32, 24)
+    plain = copy.deepcopy(parts)
+    polytrace.wrap(types.SimpleNamespace(components=parts), precision="fp8")
+    x = torch.randn(6, 32)
+    for name, part in parts.items():
+        error = error_of(replay(part, lambda model: model(x)), plain[name](x))
+        assert error > 1e-2 if name == "unet" else error < 1e-6
+
+
+def test_bad_options_change_nothing():
+    layer = torch.nn.Linear(16, 16)
+    with pytest.raises(ValueError, match="\"full\" or \"fp8\", not 'int8'"):
+        polytrace.wrap(layer, precision="int8")
+    with pytest.raises(TypeError, match="fast_cuda must be True or False"):
+        polytrace.wrap(layer, fast_cuda="yes")
+    assert polytrace.explain(layer) == "The model is not wrapped\n"
+    replay(polytrace.wrap(layer, exact=True), lambda model: model(torch.ones(16)))
+    with pytest.raises(ValueError, match="exact=True keeps every bit"):
+        polytrace.wrap(layer, precision="fp8")
+    assert polytrace.stats(layer).replays == 1
