@@ -28,7 +28,7 @@ function(find_cuda_obstacle obstacle)
   check_language(CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
     unset(CMAKE_CUDA_COMPILER CACHE)  # so that one installed later is found
-    give_up("no nvcc of CUDA ${major} that works with this C++ compiler is on PATH or in CUDACXX")
+    give_up("no working nvcc of CUDA ${major} is on PATH or in CUDACXX")
   endif()
   execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
   string(REGEX MATCH "release ([0-9]+)" banner "${banner}")

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 import multiprocessing
-
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -125,7 +124,9 @@ class Contest:
         own = times.pop("polytrace")
         lines = [f"  {'polytrace':<20} {format_seconds(own / STEPS):>9}  error {error:.0e}"]
         for name, taken in times.items():
-            line = f"  {name:<20} {format_seconds(taken / STEPS):>9}  polytrace is {taken / own:.2f}x"
+            line = (
+                f"  {name:<20} {format_seconds(taken / STEPS):>9}  polytrace is {taken / own:.2f}x"
+            )
             if target := self.targets.get(name):
                 line += f"  >= {target:g} {verdict(taken / own >= target)}"
             lines.append(line)

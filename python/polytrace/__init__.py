@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any, Literal, TypeVar, cast
 
-import torch.fx.experimental.sym_node  # noqa: F401  gives torch.SymInt its operators
+import torch.fx.experimental.sym_node
 
 from . import _compatibility  # noqa: F401  must come before the extension is loaded
 
@@ -98,7 +98,9 @@ def wrap(
         return cast(_Model, Wrapper(cast(Any, model), name, fresh))
 
     # Nothing is changed until every combination of old and new options has been accepted.
-    changes = {model: dataclasses.replace(model.options, **given)} if isinstance(model, Wrapper) else {}
+    changes = (
+        {model: dataclasses.replace(model.options, **given)} if isinstance(model, Wrapper) else {}
+    )
     unwrapped = {}
     for part in parts:
         own = {key: value for key, value in given.items() if _applies(key, part, model)}

@@ -19,7 +19,8 @@ bool suits_cuda_kernels(const Tape& tape, const Node& node) {
   trace::for_each_value(node.arguments, check);
   trace::for_each_value(node.results, check);
   return suits && first != nullptr &&
-         (first->dtype == at::kHalf || first->dtype == at::kBFloat16 || first->dtype == at::kFloat) &&
+         (first->dtype == at::kHalf || first->dtype == at::kBFloat16 ||
+          first->dtype == at::kFloat) &&
          kernels::cuda::backend_for(first->device) != nullptr;
 }
 

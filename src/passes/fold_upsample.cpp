@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "passes/cuda_nodes.h"
-#include "passes/touchy_values.h"
 #include "passes/passes.h"
+#include "passes/touchy_values.h"
 
 namespace polytrace::passes {
 namespace {

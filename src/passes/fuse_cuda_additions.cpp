@@ -8,8 +8,8 @@ namespace {
 // The argument of `cuda_add` that takes an addend of these sizes, or else kInput.
 size_t cuda_place_for(const c10::DimVector& sum, const c10::DimVector& addend) {
   if (addend == sum) return cuda_add::kResidual;
-  const bool per_sample = addend == c10::DimVector{sum[0], sum[1], 1, 1} ||
-                          addend == c10::DimVector{1, sum[1], 1, 1};
+  const bool per_sample =
+      addend == c10::DimVector{sum[0], sum[1], 1, 1} || addend == c10::DimVector{1, sum[1], 1, 1};
   return per_sample ? cuda_add::kSampleBias : cuda_add::kInput;
 }
 

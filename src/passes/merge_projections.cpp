@@ -28,7 +28,8 @@ bool can_merge(const Tape& tape, const Analysis& analysis, const Node& layer, in
   const ValueId result = layer.results[0].value();
   const auto& weight = tape.values[layer.arguments[1].value()].sizes;
   // The layer may move up, so all that it reads must be there already, and stay the same.
-  bool movable = weight.size() == 2 && analysis.use_count(result) == 1 && !analysis.keeps_layout(result);
+  bool movable =
+      weight.size() == 2 && analysis.use_count(result) == 1 && !analysis.keeps_layout(result);
   trace::for_each_value(layer.arguments, [&](ValueId id) {
     movable = movable && analysis.is_stable(id) &&
               (id == input || tape.values[id].origin == trace::Value::Origin::State);
@@ -65,7 +66,8 @@ void append_merged(Tape& tape, std::span<const Node* const> layers, std::vector<
     Argument list{Argument::Kind::ValueList};
     for (const Node* layer : layers) list.values.push_back(layer->arguments[i].value());
     product.arguments[i] = add_resized(tape, list.values[0], 0, total);
-    nodes.push_back({find_operator("aten::cat"), {list, Argument::of_constant(0)}, {product.arguments[i]}});
+    nodes.push_back(
+        {find_operator("aten::cat"), {list, Argument::of_constant(0)}, {product.arguments[i]}});
   }
   const int64_t last = tape.values[parts.values[0]].rank() - 1;
   product.results = {add_resized(tape, parts.values[0], last, total)};

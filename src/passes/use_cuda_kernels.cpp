@@ -19,7 +19,8 @@ bool lower_for_cudnn(Tape& tape, Node& node, std::vector<Node>& earlier) {
     return true;
   }
   node.op = find_operator("polytrace::cuda_conv2d");
-  node.arguments = {taped[kInput], taped[kWeight], taped[kStride], taped[kPadding], taped[kDilation]};
+  node.arguments = {taped[kInput], taped[kWeight], taped[kStride], taped[kPadding],
+                    taped[kDilation]};
   if (is_none(taped[kBias])) return true;
   const Argument product = Argument::of_value(add_value(tape, result));
   earlier.push_back(node);
@@ -44,7 +45,8 @@ bool lower_norm(const Tape& tape, Node& node) {
   const int64_t rank = tape.values[taped[0].value()].rank();
   if (rank != 3 && rank != 4) return false;
   node.op = find_operator("polytrace::cuda_group_norm");
-  node.arguments = {taped[0], {}, {}, taped[1], weight, shift, taped[4], Argument::of_constant(false)};
+  node.arguments = {taped[0], {},    {},       taped[1],
+                    weight,   shift, taped[4], Argument::of_constant(false)};
   return true;
 }
 

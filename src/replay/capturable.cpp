@@ -43,7 +43,8 @@ Capturable find_capturable(const trace::Tape& tape, c10::Device device) {
   using trace::ValueId;
   if (tape.reshapes_in_place) return {"the model reshapes a tensor in place"};
   const auto foreign = std::ranges::find_if(tape.nodes, passes::is_foreign);
-  if (foreign != tape.nodes.end()) return {trace::name_of(foreign->op) + " is not one of PyTorch's"};
+  if (foreign != tape.nodes.end())
+    return {trace::name_of(foreign->op) + " is not one of PyTorch's"};
 
   // The number of nodes that have run once a value exists.
   std::vector<size_t> made_after(tape.values.size());
@@ -69,7 +70,8 @@ Capturable find_capturable(const trace::Tape& tape, c10::Device device) {
     const trace::Node& node = tape.nodes[index];
     const auto borrows = [&](ValueId id) { return is_earlier(tape.values[id].storage); };
     bool needs_original = std::ranges::any_of(node.written, borrows);
-    for_each_value(node.results, [&](ValueId id) { needs_original |= is_output[id] && borrows(id); });
+    for_each_value(node.results,
+                   [&](ValueId id) { needs_original |= is_output[id] && borrows(id); });
     if (needs_original) {
       last_fault = trace::name_of(node.op) + " changes or returns memory from outside the graph";
       part.first = index + 1;

@@ -15,7 +15,8 @@ namespace {
 // From its first element to its last, so that gaps and overlaps need no care.
 at::Tensor span_of(const at::Tensor& tensor) {
   int64_t length = 1;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) length += (tensor.size(dim) - 1) * tensor.stride(dim);
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+    length += (tensor.size(dim) - 1) * tensor.stride(dim);
   return tensor.as_strided({tensor.numel() == 0 ? 0 : length}, {1});
 }
 
@@ -25,10 +26,12 @@ std::vector<at::Tensor> copy_out(const std::vector<at::Tensor>& results) {
     const c10::InferenceMode as_made(result.is_inference());
     size_t twin = 0;
     while (!results[twin].is_alias_of(result)) ++twin;
-    const at::Tensor owner =
-        twin < copies.size() ? copies[twin] : at::empty({0}, result.options()).set_(result.storage()).clone();
-    copies.push_back(at::empty({0}, result.options())
-                         .set_(owner.storage(), result.storage_offset(), result.sizes(), result.strides()));
+    const at::Tensor owner = twin < copies.size()
+                                 ? copies[twin]
+                                 : at::empty({0}, result.options()).set_(result.storage()).clone();
+    copies.push_back(
+        at::empty({0}, result.options())
+            .set_(owner.storage(), result.storage_offset(), result.sizes(), result.strides()));
   }
   return copies;
 }
@@ -39,7 +42,8 @@ Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& par
                                          std::span<const at::Tensor> arguments) {
   const at::Context& context = at::globalContext();
   Premises premises{
-      static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
+      static_cast<int64_t>(
+          context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
       static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)),
       static_cast<int64_t>(context.allowFP16ReductionCuBLAS()),
       static_cast<int64_t>(context.allowBF16ReductionCuBLAS()),

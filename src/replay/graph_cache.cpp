@@ -32,9 +32,13 @@ struct GraphCache::Slot {
   int64_t wait = 0;  // replays until the next capture
   bool given_up = false;
 
-  void evict() {
+  void release() {
     graph.reset();
     token.reset();
+  }
+
+  void evict() {
+    release();
     gap = launches >= kLaunchesToPayOff ? 0 : std::min(2 * gap + 1, kLongestWait);
     wait = gap;
     launches = 0;
@@ -125,8 +129,10 @@ void GraphCache::capture(const std::shared_ptr<Slot>& slot, std::span<const at::
   for (const auto& other : others) bytes += other->graph->bytes();
   const auto memory = static_cast<double>(slot->backend.memory_bytes(slot->device));
   if (static_cast<double>(bytes) <= share_of_memory_ * memory) return;
-  // A pool gives nothing back until all of its graphs are gone. Those in use will return.
-  for (const auto& other : others) other->evict();
+  // A pool gives nothing back until all of its graphs are gone. Those still in use return at once,
+  // and the newcomer waits, so that sizes that do not fit together do not keep displacing each
+  // other.
+  for (const auto& other : others) other->release();
   slot->evict();
   slot->given_up = is_first;
   if (slot->given_up) note_obstacle("its graph would take too much of the device's memory");
@@ -150,9 +156,10 @@ void GraphCache::note_obstacle(std::string_view obstacle) {
 std::string GraphCache::explain() const {
   const std::scoped_lock lock(obstacles_mutex_);
   if (captures_ == 0 && obstacles_.empty()) return "";
-  std::string text = c10::str("  CUDA graphs: ", token_.use_count() - 1, " held, ", captures_.load(),
-                              " captured, ", launches_.load(), " launched\n");
-  for (const std::string& obstacle : obstacles_) text += "    not captured because " + obstacle + "\n";
+  std::string text = c10::str("  CUDA graphs: ", token_.use_count() - 1, " held, ",
+                              captures_.load(), " captured, ", launches_.load(), " launched\n");
+  for (const std::string& obstacle : obstacles_)
+    text += "    not captured because " + obstacle + "\n";
   return text;
 }
 

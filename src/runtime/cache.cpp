@@ -173,4 +173,10 @@ void Cache::forget(StateId state) {
   derivations_.erase_if(depends, discarded);
 }
 
+void Cache::forget_outdated() {
+  Discarded discarded;
+  const std::scoped_lock lock(mutex_);
+  bindings_.erase_if([](const Binding& binding) { return !binding.fits_weights(); }, discarded);
+}
+
 }  // namespace polytrace::runtime

@@ -65,7 +65,7 @@ class Binding {
   bool fits_weights() const;
   // Runs its plan, which is prepared on first use, since many calls never come again.
   std::vector<c10::IValue> run(const Options& options, replay::GraphCache& graphs,
-                                  const trace::Inputs& inputs, replay::Journal& journal);
+                               const trace::Inputs& inputs, replay::Journal& journal);
 
   const StateId state;
   const std::shared_ptr<Entry> entry;
@@ -109,6 +109,8 @@ class Cache {
   std::shared_ptr<Entry> add(std::shared_ptr<Entry> entry);
 
   void forget(StateId state);
+  // Drops the bindings whose weights have since moved to another device or changed their type.
+  void forget_outdated();
 
  private:
   mutable std::mutex mutex_;

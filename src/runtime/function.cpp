@@ -104,8 +104,7 @@ void Function::operator()(Call& call) {
     }
     debug("replayed");
     if (!options_.verify) return;
-    return verify(call, replayed.recipe, std::move(replayed.outputs), replayed.journal,
-                  options_);
+    return verify(call, replayed.recipe, std::move(replayed.outputs), replayed.journal, options_);
   }
   if (const auto refusal = reason_to_skip(call, *keys)) return fall_back(call, *refusal);
   watch(call, signature->state == kUnknownState, expects_many_sizes_);
@@ -209,6 +208,8 @@ Study Function::watch(Call& call, bool state_is_new, bool on_request) {
 
   // The model is about to allocate as eager does, on top of whatever the arena holds.
   kernels::trim_arena(limits::kArenaBytesWhileWatching);
+  // Nothing tells a function or a C++ module that it has left the GPU, where its graphs remain.
+  if (state_is_new && options_.fast_cuda) cache_.forget_outdated();
   try {
     const trace::Interception interception(*recorder);
     call.run_watched();

@@ -16,7 +16,8 @@ double tolerance_for(const at::Tensor& tensor, const Options& options) {
   return tensor.element_size() < 4 || (options.fast_cuda && tensor.is_cuda()) ? 2e-2 : 1e-4;
 }
 
-void compare(const c10::IValue& got, const c10::IValue& want, const Options& options, const std::string& what) {
+void compare(const c10::IValue& got, const c10::IValue& want, const Options& options,
+             const std::string& what) {
   if (trace::same_constant(got, want)) return;
   if (!got.isTensor() || !want.isTensor()) {
     throw VerificationError(c10::str(what, " is ", got, " in the replay and ", want, " in eager"));

@@ -12,7 +12,6 @@ import torch
 
 import polytrace
 
-
 on_gpu = pytest.param(
     "gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
 )
@@ -41,10 +40,11 @@ def controls():
 
 
 @pytest.fixture
-def device(request, monkeypatch):
+def device(request):
     if request.param == "gpu":
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.backends.cudnn.allow_tf32 = False
         yield torch.device("cuda")
+        torch.backends.cudnn.allow_tf32 = True
         torch.cuda.synchronize()
         return
     knobs = controls()

@@ -46,5 +46,7 @@ def test_the_cuda_library_loads_but_only_on_demand():
         assert ctypes.CDLL({str(LIBRARY)!r}, os.RTLD_NOW).polytrace_cuda_backend()
     """
     run_python(script)
-    needs = subprocess.check_output(["readelf", "-d", LIBRARY.with_name("libpolytrace.so")], text=True)
+    needs = subprocess.check_output(
+        ["readelf", "-d", LIBRARY.with_name("libpolytrace.so")], text=True
+    )
     assert "libtorch_cpu" in needs and "cuda" not in needs

@@ -95,11 +95,14 @@ def test_weights_may_be_written_moved_and_replaced(device):
 
 
 @everywhere
-def test_a_change_in_how_libraries_round_is_captured_anew(device, monkeypatch):
+def test_a_change_in_how_libraries_round_is_captured_anew(device):
     pair = pair_on(device)
     call(pair, 10)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False)
-    call(pair, 2)
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    try:
+        call(pair, 2)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
     assert graphs(pair.wrapped) == (1, 2, 9)
 
 
@@ -134,7 +137,7 @@ def test_sizes_that_evict_each_other_are_captured_ever_more_rarely(device):
     for _ in range(100):
         call(pair, side=8), call(pair, side=7)
     held, captured, launched = graphs(pair.wrapped)
-    assert held <= 1 and 2 < captured < 30 and launched > 20
+    assert held <= 1 and 2 < captured < 30 and launched > 80
 
 
 @emulated_only
@@ -167,6 +170,18 @@ def test_graphs_go_with_the_model(device, how):
     else:
         del pair
     assert live_graphs_and_pools() == before
+
+
+@everywhere
+def test_a_function_lets_go_at_its_first_call_after_a_move(device):
+    model, x = Net(chain).to(device), picture().to(device)
+    fast = polytrace.wrap(lambda x: model(x), fast_cuda=True)
+    for _ in range(3):
+        fast(x)
+    assert graphs(fast) == (1, 1, 1)
+    model.double()
+    assert_matches(fast(x.double()), model(x.double()))
+    assert graphs(fast) == (0, 1, 1)
 
 
 @emulated_only
@@ -224,7 +239,9 @@ def test_a_generator_advances_as_in_eager(device):
         return chain(self, x + torch.randn(x.shape, generator=generator, device=x.device))
 
     pair = pair_on(device, rest)
-    generators = {model: torch.Generator(device).manual_seed(3) for model in (pair.plain, pair.wrapped)}
+    generators = {
+        model: torch.Generator(device).manual_seed(3) for model in (pair.plain, pair.wrapped)
+    }
     x = picture().to(device)
     pair.replays_with(lambda model: model(x, generators[model]), settling=3)
     assert graphs(pair.wrapped) == (1, 1, 2)
@@ -247,7 +264,11 @@ def test_threads_on_streams_of_their_own(device):
         call(pair, side=side)
 
     def work(side):
-        own = torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else contextlib.nullcontext()
+        own = (
+            torch.cuda.stream(torch.cuda.Stream())
+            if device.type == "cuda"
+            else contextlib.nullcontext()
+        )
         with own, torch.no_grad():
             inputs = [torch.randn(1, 4, side, side, device=device) for _ in range(20)]
             for x, got in [(x, pair.wrapped(x)) for x in inputs]:

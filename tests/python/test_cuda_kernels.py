@@ -9,7 +9,14 @@ from accelerator import everywhere, gpu_only
 ops = torch.ops.polytrace
 # Relative to the largest result: a few roundings of each type.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-IMAGES = [(1, 8, 1, 1), (2, 6, 5, 7), (3, 40, 9, 4), (1, 16, 47, 53), (2, 1040, 3, 3), (1, 130, 2, 5)]
+IMAGES = [
+    (1, 8, 1, 1),
+    (2, 6, 5, 7),
+    (3, 40, 9, 4),
+    (1, 16, 47, 53),
+    (2, 1040, 3, 3),
+    (1, 130, 2, 5),
+]
 ROWS = [(1,), (3, 7), (2, 9, 320), (17, 1026), (1, 2056)]
 
 every_type = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -72,7 +79,10 @@ def test_norms_survive_a_large_mean_and_spread_nan(device):
     x = torch.randn(2, 8, 40, 40, device=device) + 1000
     x[1, 0, 3, 3] = float("nan")
     for got, want in [
-        (ops.cuda_group_norm(x, None, None, 4, None, None, 1e-5, False), F.group_norm(x.double(), 4)),
+        (
+            ops.cuda_group_norm(x, None, None, 4, None, None, 1e-5, False),
+            F.group_norm(x.double(), 4),
+        ),
         (ops.cuda_layer_norm(x, None, None, None, 1e-5)[1], F.layer_norm(x.double(), (40,))),
     ]:
         torch.testing.assert_close(got.double(), want, rtol=0, atol=1e-3, equal_nan=True)

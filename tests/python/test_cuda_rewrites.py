@@ -47,11 +47,14 @@ def with_heads(rest):
     return model
 
 
+def upsample_without_padding(self, x):
+    return F.conv2d(F.interpolate(x, scale_factor=2), self.conv.weight)
+
+
 FIRES = [
-    ("drop_cuda_copies", lambda self, x: self.conv(x.permute(0, 3, 2, 1).contiguous().permute(0, 3, 2, 1).contiguous())),
     ("merge_cuda_projections", heads),
     ("fold_cuda_upsample", lambda self, x: self.conv(F.interpolate(x, scale_factor=2))),
-    ("use_cuda_kernels", lambda self, x: F.conv2d(x, self.conv.weight[..., :1, :1], self.conv.bias)),
+    ("use_cuda_kernels", lambda self, x: F.conv2d(x, self.conv.weight[..., :1, :1], x[0, :, 0, 0])),
     ("use_cuda_kernels", lambda self, x: F.conv2d(x, self.conv.weight, None, 2, 2, 2)),
     ("fuse_cuda_additions", resnet),
     ("fuse_cuda_additions", test_rewrites.in_place),
@@ -59,12 +62,12 @@ FIRES = [
     ("fuse_cuda_layer_norm", block),
     ("fuse_cuda_layer_norm", lambda self, x: (y := x + x.cos(), F.layer_norm(y, y.shape[-1:]))),
     ("fuse_cuda_geglu", geglu),
-]  # fmt: skip
+]
 
 HOLDS_BACK = [
     ("merge_cuda_projections", lambda self, x: heads(self, x, lambda rows: rows.mul_(2))),
     ("fold_cuda_upsample", upsample_to(-1)),
-    ("fold_cuda_upsample", lambda self, x: F.conv2d(F.interpolate(x, scale_factor=2), self.conv.weight)),
+    ("fold_cuda_upsample", upsample_without_padding),
     ("fuse_cuda_additions", lambda self, x: torch.add(x * 2, self.conv(x), alpha=2)),
     ("fuse_cuda_additions", lambda self, x: self.conv(x) + x.mean(1, keepdim=True)),
     ("fuse_cuda_group_norm", lambda self, x: (F.silu(y := self.norm(x * 2)), y)),
@@ -72,7 +75,7 @@ HOLDS_BACK = [
     ("fuse_cuda_layer_norm", write_before_the_norm),
     ("fuse_cuda_layer_norm", norm_with_a_later_weight),
     ("fuse_cuda_geglu", test_rewrites.geglu_over_rows),
-]  # fmt: skip
+]
 
 
 def explanation_of(rest, device):
@@ -99,6 +102,16 @@ def test_holds_back(name, rest, device):
 def test_what_tries_the_other_rewrites(device):
     for _, rest in test_rewrites.FIRES + test_rewrites.HOLDS_BACK:
         assert "6 replays" in explanation_of(rest, device)
+
+
+@everywhere
+def test_tokens_become_an_image_without_a_copy(device):
+    def rest(self, x):
+        return self.conv(x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2).contiguous())
+
+    pair = Pair(layers(rest).to(device).half(), 2e-2, fast_cuda=True)
+    pair.replays(picture().to(device).half(), settling=2)
+    assert "drop_cuda_copies x1" in pair.explanation
 
 
 @everywhere
@@ -133,6 +146,9 @@ def test_merged_projections_never_go_stale(device):
 @torch.library.custom_op("polytrace_tests::exchange", mutates_args=())
 def exchange(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
+
+
+exchange.register_fake(torch.empty_like)
 
 
 @everywhere

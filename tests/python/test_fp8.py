@@ -61,6 +61,16 @@ def test_zeros_stay_and_nan_keeps_to_its_row():
     assert not got[0].any() and not got[1:3].isfinite().any() and got[3].isfinite().all()
 
 
+def with_rounded_layers(model):
+    """A plain copy that loses what FP8 operands lose, and nothing else."""
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and not any(n % 16 for n in layer.weight.shape):
+            layer.weight.copy_(rounded(layer.weight))
+            layer.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]).float())
+    return model
+
+
 def unet(where):
     inputs = [tensor.to(where) for tensor in models.unet_inputs(9, 8)]
     return models.unet(), lambda model: model(*inputs).sample
@@ -72,7 +82,10 @@ def autoencoder(where):
 
 
 def transformer(where):
-    inputs = torch.randn(2, 4, 8, 8, device=where), *torch.ones(2, 2, dtype=torch.long, device=where)
+    inputs = (
+        torch.randn(2, 4, 8, 8, device=where),
+        *torch.ones(2, 2, dtype=torch.long, device=where),
+    )
     model = diffusers.DiTTransformer2DModel(
         num_attention_heads=2, attention_head_dim=16, num_layers=2, sample_size=8
     )
@@ -80,14 +93,16 @@ def transformer(where):
 
 
 @both
-@pytest.mark.parametrize(("build", "bound"), [(unet, 0.05), (autoencoder, 0.02), (transformer, 0.08)])
-def test_the_error_of_whole_models(where, place, build, bound):
+@pytest.mark.parametrize("build", [unet, autoencoder, transformer])
+def test_the_error_of_whole_models(where, place, build):
     model, use = build(where)
     want = use(model.to(where))
+    expected = error_of(use(with_rounded_layers(model)), want)
     polytrace.wrap(model, precision="fp8", fast_cuda=place == "gpu")
     error = error_of(replay(model, use), want)
-    print(error)
-    assert 2e-4 < error < bound
+    # Rounding both operands costs a layer 3.7%, and two layers in a row 5.2%.
+    assert error < 0.06
+    assert error == pytest.approx(expected, rel=0.1)
     assert error_of(use(model), want) == pytest.approx(error, rel=0.01)
     assert "use_fp8 x" in polytrace.explain(model)
     assert error_of(replay(polytrace.wrap(model, verify=True), use), want) < 2e-4
@@ -123,7 +138,7 @@ def test_odd_layers_and_a_pipelines_encoders_keep_their_precision():
 
 def test_bad_options_change_nothing():
     layer = torch.nn.Linear(16, 16)
-    with pytest.raises(ValueError, match="\"full\" or \"fp8\", not 'int8'"):
+    with pytest.raises(ValueError, match='"full" or "fp8", not \'int8\''):
         polytrace.wrap(layer, precision="int8")
     with pytest.raises(TypeError, match="fast_cuda must be True or False"):
         polytrace.wrap(layer, fast_cuda="yes")

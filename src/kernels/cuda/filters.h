@@ -18,13 +18,15 @@ struct Taps {
 
   POLYTRACE_DEVICE Taps(const void* weight, int64_t first_channel) {
     POLYTRACE_UNROLL
-    for (int i = 0; i < kTaps; ++i) packs[i] = load<T, N>(weight, first_channel * kTaps + int64_t{i} * N);
+    for (int i = 0; i < kTaps; ++i)
+      packs[i] = load<T, N>(weight, first_channel * kTaps + int64_t{i} * N);
   }
 
   POLYTRACE_DEVICE Floats<N> operator[](int tap) const {
     Floats<N> values;
     POLYTRACE_UNROLL
-    for (int i = 0; i < N; ++i) values.at[i] = packs[(i * kTaps + tap) / N].at[(i * kTaps + tap) % N];
+    for (int i = 0; i < N; ++i)
+      values.at[i] = packs[(i * kTaps + tap) / N].at[(i * kTaps + tap) % N];
     return values;
   }
 };
@@ -53,7 +55,9 @@ struct FoldFilters : OnePhase {
   void* output;
 
   // Which of two small pixels a tap falls on, along one axis.
-  static POLYTRACE_DEVICE int folded(int tap, int parity) { return (tap + parity + 1) / 2 - parity; }
+  static POLYTRACE_DEVICE int folded(int tap, int parity) {
+    return (tap + parity + 1) / 2 - parity;
+  }
 
   template <class T, int N, class Fp8>
   POLYTRACE_DEVICE void run(int /*phase*/, const Thread& thread) const {
@@ -67,7 +71,8 @@ struct FoldFilters : OnePhase {
         Floats<N> sum{};
         POLYTRACE_UNROLL
         for (int tap = 0; tap < kTaps; ++tap) {
-          if (2 * folded(tap / 3, parity / 2) + folded(tap % 3, parity % 2) == place) sum += taps[tap];
+          if (2 * folded(tap / 3, parity / 2) + folded(tap % 3, parity % 2) == place)
+            sum += taps[tap];
         }
         const int64_t row = (parity * tiling.rows + filter) * 4 + place;
         store<T>(output, row * tiling.width + share.column, sum);

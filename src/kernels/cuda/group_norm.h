@@ -24,7 +24,8 @@ struct ChannelMoments {
     const Tiling::Share share = tiling.share_of(thread);
     if (share.first >= share.end || (phase == 1 && thread.index >= tiling.across)) return;
     // Sums are taken about the chunk's first pixel, since a large mean would cancel them.
-    const Floats<N> pivot = load<T, N>(input, tiling.offset(share, share.chunk * tiling.chunk_rows));
+    const Floats<N> pivot =
+        load<T, N>(input, tiling.offset(share, share.chunk * tiling.chunk_rows));
     const auto shared = [&](int level, int i) -> float& {
       return thread.shared[i * kThreads + level * tiling.across + thread.index];
     };
@@ -92,7 +93,8 @@ struct GroupAffine {
     float* const squares = sums + kFanIn;
     if (phase == 1 || phase == 3) {
       if (thread.index >= kFanIn) return;
-      (phase == 1 ? sums : squares)[thread.index] = sum_of(thread.shared + int64_t{thread.index} * kFanIn, kFanIn);
+      (phase == 1 ? sums : squares)[thread.index] =
+          sum_of(thread.shared + int64_t{thread.index} * kFanIn, kFanIn);
       return;
     }
     const int64_t sample = thread.block / groups;

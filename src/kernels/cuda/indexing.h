@@ -71,7 +71,8 @@ struct Tiling {
     const int64_t stripe = thread.block / tiles;
     const int64_t sample = stripe / chunks;
     const int64_t chunk = stripe - sample * chunks;
-    const int64_t column = ((thread.block - stripe * tiles) * across + thread.index % across) * pack;
+    const int64_t column =
+        ((thread.block - stripe * tiles) * across + thread.index % across) * pack;
     const int level = thread.index / across;
     const int64_t top = chunk * chunk_rows;
     const bool works = level < down && column < width;

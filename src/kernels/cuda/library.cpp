@@ -52,7 +52,8 @@ void forget_workspaces(cudaStream_t stream) {
   for (auto* cache : {&at::cuda::cublas_handle_stream_to_workspace(),
                       &at::cuda::cublaslt_handle_stream_to_workspace()}) {
     const std::scoped_lock lock(cache->mutex);
-    std::erase_if(cache->map, [&](const auto& entry) { return std::get<1>(entry.first) == stream; });
+    std::erase_if(cache->map,
+                  [&](const auto& entry) { return std::get<1>(entry.first) == stream; });
   }
 }
 

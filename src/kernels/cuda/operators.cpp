@@ -94,7 +94,8 @@ at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight, at::IntAr
 }
 
 // A 1x1 convolution as a matrix product, which adds its bias for free.
-at::Tensor mix_channels(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias) {
+at::Tensor mix_channels(const at::Tensor& input, const at::Tensor& weight,
+                        const MaybeTensor& bias) {
   return channels_to_front(
       at::linear(channels_to_back(input).contiguous(), weight.flatten(1), bias));
 }
@@ -123,9 +124,11 @@ at::Tensor add_biases(const at::Tensor& input, const MaybeTensor& bias,
   Operands operands(input, channels);
   const void* source = operands.read(pixels);
   const Biases biases = operands.read_biases(bias, sample_bias, batch, channels);
-  const void* other = residual ? operands.read(channels_to_back(*residual), pixels.sizes()) : nullptr;
+  const void* other =
+      residual ? operands.read(channels_to_back(*residual), pixels.sizes()) : nullptr;
   const at::Tensor output = operands.make(pixels.sizes());
-  const Tiling tiling = Tiling::of(batch, input.numel() / batch / channels, channels, operands.pack());
+  const Tiling tiling =
+      Tiling::of(batch, input.numel() / batch / channels, channels, operands.pack());
   operands.launch(AddBiases{{tiling}, source, biases, other, output.mutable_data_ptr()});
   return channels_to_front(output);
 }

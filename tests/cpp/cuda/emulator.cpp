@@ -25,7 +25,8 @@ using Work = std::function<std::vector<at::Tensor>()>;
 
 class FakeGraph final : public Graph {
  public:
-  FakeGraph(Work work, const bool& in_turn) : work_(std::move(work)), results_(work_()), in_turn_(in_turn) {
+  FakeGraph(Work work, const bool& in_turn)
+      : work_(std::move(work)), results_(work_()), in_turn_(in_turn) {
     for (const at::Tensor& result : results_) {
       std::memset(result.storage().mutable_data(), 0xff, result.storage().nbytes());
     }

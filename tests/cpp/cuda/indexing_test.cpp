@@ -13,10 +13,13 @@ namespace {
 
 TEST(Tiling, GivesEachElementToExactlyOneThread) {
   std::mt19937 engine(0);  // NOLINT(bugprone-random-generator-seed)
-  const auto up_to = [&](int64_t most) { return std::uniform_int_distribution<int64_t>(1, most)(engine); };
+  const auto up_to = [&](int64_t most) {
+    return std::uniform_int_distribution<int64_t>(1, most)(engine);
+  };
   for (int round = 0; round < 200; ++round) {
     const int pack = std::array{1, 4, 8}[round % 3];
-    const Tiling tiling = Tiling::of(up_to(3), up_to(150), up_to(140) * pack, pack, up_to(50), up_to(8));
+    const Tiling tiling =
+        Tiling::of(up_to(3), up_to(150), up_to(140) * pack, pack, up_to(50), up_to(8));
     std::vector<int> visits(tiling.batch * tiling.rows * tiling.width / pack);
     for (int64_t block = 0; block < tiling.blocks(); ++block) {
       for (int index = 0; index < kThreads; ++index) {
@@ -78,7 +81,11 @@ TEST_P(Huge, AddBiases) {
   const Halves residual(kCount);
   const Halves biases(2 * kWidth);
   input.from_end() = 1, residual.from_end() = 2, biases.from_end() = 4;
-  run_last(AddBiases{{tiling(2, kRows / 2)}, input.data(), {nullptr, biases.data(), kWidth}, residual.data(), output.data()});
+  run_last(AddBiases{{tiling(2, kRows / 2)},
+                     input.data(),
+                     {nullptr, biases.data(), kWidth},
+                     residual.data(),
+                     output.data()});
   EXPECT_EQ(output.from_end(), 7);
 }
 
@@ -125,7 +132,8 @@ TEST_P(Huge, LayerNorm) {
   const Halves residual(kCount);
   const Halves sum(kCount);
   input.from_end() = 1, residual.from_end() = 2;
-  run_last(LayerNorm{rows, input.data(), residual.data(), nullptr, nullptr, 1e-9F, sum.data(), output.data()});
+  run_last(LayerNorm{rows, input.data(), residual.data(), nullptr, nullptr, 1e-9F, sum.data(),
+                     output.data()});
   EXPECT_EQ(sum.from_end(), 3);
   EXPECT_NEAR(output.from_end(), std::sqrt(kWidth - 1), 1e-2);
 }

@@ -23,7 +23,8 @@ struct Machine {
   template <class T, int N, class Kernel>
   void start(const Kernel& kernel) const {
     std::array<float, Kernel::kSharedFloats> shared{};
-    for (int64_t block = std::max<int64_t>(kernel.blocks() - last_blocks, 0); block < kernel.blocks(); ++block) {
+    for (int64_t block = std::max<int64_t>(kernel.blocks() - last_blocks, 0);
+         block < kernel.blocks(); ++block) {
       shared.fill(std::numeric_limits<float>::quiet_NaN());
       for (int phase = 0; phase < Kernel::kPhases; ++phase) {
         for (int i = 0; i < kThreads; ++i) {

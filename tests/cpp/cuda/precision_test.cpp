@@ -9,7 +9,9 @@ class Fp8 : public ApiTest {
  protected:
   const Tensor weight = at::randn({32, 64});
   const Tensor rows = at::randn({7, 64});
-  const std::function<Tensor(const Tensor&)> layer = [this](const Tensor& x) { return at::linear(x, weight); };
+  const std::function<Tensor(const Tensor&)> layer = [this](const Tensor& x) {
+    return at::linear(x, weight);
+  };
 };
 
 TEST_F(Fp8, RoundsTheOperandsOfAReplay) {
