@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils import _pytree
 
 import models
+import test_architectures
 import test_rewrites
 from accelerator import everywhere, gpu_only, graphs
 from pairs import Pair, picture
@@ -187,6 +189,24 @@ def test_an_autoencoder(device, dtype, tolerance):
     assert graphs(pair.wrapped) == (1, 1, 1), pair.explanation
     assert "fold_cuda_upsample x2" in pair.explanation
     assert "merge_cuda_projections x1" in pair.explanation
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["flux", "stable_diffusion_3", "video_unet", "clip"])
+def test_other_architectures(device, name):
+    model, draw = getattr(test_architectures, name)()
+    pair = Pair(model.to(device), fast_cuda=True)
+    inputs = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), draw(8, 8))
+    pair.replays(**inputs, settling=3)
+    assert graphs(pair.wrapped)[2] > 0, pair.explanation
+
+
+@everywhere
+def test_weights_that_are_stored_in_fp8(device):
+    pair = Pair(models.unet().to(device), fast_cuda=True)
+    pair.edit(lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32))
+    pair.replays(*(tensor.to(device) for tensor in models.unet_inputs(8, 8)), settling=3)
+    assert graphs(pair.wrapped)[2] > 0, pair.explanation
 
 
 @gpu_only
