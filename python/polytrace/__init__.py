@@ -98,9 +98,9 @@ def wrap(
         return cast(_Model, Wrapper(cast(Any, model), name, fresh))
 
     # Nothing is changed until every combination of old and new options has been accepted.
-    changes = (
-        {model: dataclasses.replace(model.options, **given)} if isinstance(model, Wrapper) else {}
-    )
+    changes: dict[Wrapper, Options] = {}
+    if isinstance(model, Wrapper):
+        changes[model] = dataclasses.replace(model.options, **given)
     unwrapped = {}
     for part in parts:
         own = {key: value for key, value in given.items() if _applies(key, part, model)}

@@ -15,7 +15,7 @@ namespace {
 std::atomic<Backend*> cpu_backend = nullptr;
 
 // Beside this library. Found as that is loaded, since its path may be a relative one.
-const std::filesystem::path kLibrary = [] {
+const std::filesystem::path kLibrary = []() noexcept {
   Dl_info own{};
   dladdr(&cpu_backend, &own);
   std::error_code ignored;
