@@ -15,12 +15,13 @@ namespace {
 std::atomic<Backend*> cpu_backend = nullptr;
 
 // Beside this library. Found as that is loaded, since its path may be a relative one.
-const std::filesystem::path kLibrary = []() noexcept {
+std::filesystem::path find_library() noexcept {
   Dl_info own{};
   dladdr(&cpu_backend, &own);
   std::error_code ignored;
   return std::filesystem::absolute(own.dli_fname, ignored).replace_filename("libpolytrace_cuda.so");
-}();
+}
+const std::filesystem::path kLibrary = find_library();
 
 Backend* load_for(c10::Device device) {
   TORCH_CHECK(std::string_view(POLYTRACE_WHY_NO_CUDA).empty(),
