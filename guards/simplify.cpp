@@ -114,12 +114,12 @@ Expr int_arithmetic(Op op, const Expr& a, const Expr& b) {
   }
 }
 
-Expr binary(Op op, const Expr& a, const Expr& b) {
+Expr simplify_binary(Op op, const Expr& a, const Expr& b) {
   const bool of_conditions = (op == Op::Eq || op == Op::Ne) && a.type() == Type::Bool;
   check_type(a, of_conditions);
   check_type(b, of_conditions);
   if (op == Op::Pow && b.type() == Type::Int && range_of(b).high < 0) {
-    return binary(op, a, to_float(b));
+    return simplify_binary(op, a, to_float(b));
   }
   const auto left = a.as_constant();
   const auto right = b.as_constant();
@@ -132,6 +132,19 @@ Expr binary(Op op, const Expr& a, const Expr& b) {
   }
   if (a.type() == Type::Int && b.type() == Type::Int) return int_arithmetic(op, a, b);
   return assemble(op, Type::Float, {to_float(a), to_float(b)});
+}
+
+// Layer after layer asks for the same few expressions, so recent ones are remembered.
+Expr binary(Op op, const Expr& a, const Expr& b) {
+  if (a.as_int() && b.as_int()) return simplify_binary(op, a, b);
+  struct Known {
+    Op op = Op::Constant;
+    Expr a, b, result;
+  };
+  thread_local std::array<Known, 251> recent;
+  Known& known = recent[(a.hash() + 3 * b.hash() + static_cast<uint64_t>(op)) % recent.size()];
+  if (known.op != op || known.a != a || known.b != b) known = {op, a, b, simplify_binary(op, a, b)};
+  return known.result;
 }
 
 Expr unary(Op op, const Expr& operand) {

@@ -108,7 +108,7 @@ def bfloat16(workloads: Workloads) -> Lines:
             for tensor in workload.inputs(workload.bfloat16_side, workload.bfloat16_side)
         )
         with subject_of(Entry(workload).bfloat16(), inputs) as subject:
-            runners = {"eager": subject.model, "polytrace": _wrapped(subject)}
+            runners: dict[str, Runner] = {"eager": subject.model, "polytrace": _wrapped(subject)}
         calls = {name: functools.partial(runner, *inputs) for name, runner in runners.items()}
         calls["polytrace"]()
         check_error("polytrace", calls["polytrace"](), calls["eager"]())

@@ -38,4 +38,5 @@ def measure(workload: Workload) -> dict[str, float]:
             check_error(name, call(), expected)
     if not loaded.replays():
         raise SystemExit("polytrace::load did not replay")
-    return interleaved_medians(calls, workload.rounds, workload.burst)
+    # Page faults move one of these calls by more than the difference that is looked for.
+    return interleaved_medians(calls, 2 * workload.rounds + 1, workload.burst)

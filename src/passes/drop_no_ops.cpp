@@ -6,9 +6,8 @@ namespace polytrace::passes {
 
 int drop_no_ops(Tape& tape) {
   return static_cast<int>(std::erase_if(tape.nodes, [](const Node& node) {
-    return !node.has_effect() && node.op.operator_name().name.starts_with("aten::") &&
-           node.results.size() == 1 && !node.arguments.empty() &&
-           node.results[0].value() != trace::kNoValue &&
+    return !node.has_effect() && trace::is_aten(node.op) && node.results.size() == 1 &&
+           !node.arguments.empty() && node.results[0].value() != trace::kNoValue &&
            node.results[0].value() == node.arguments[0].value();
   }));
 }

@@ -9,7 +9,7 @@ namespace {
 
 std::optional<c10::OperatorHandle> pure_twin(const Tape& tape, const Node& node) {
   const c10::OperatorName& name = node.op.operator_name();
-  if (node.random || !name.name.starts_with("aten::") || !name.name.ends_with('_')) return {};
+  if (node.random || !trace::is_aten(node.op) || !name.name.ends_with('_')) return {};
   // In place, the result has the first argument's type whatever the others would promote it to.
   bool same_type = c10::isFloatingType(tape.values[node.written[0]].dtype);
   trace::for_each_value(node.arguments, [&](ValueId id) {

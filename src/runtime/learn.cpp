@@ -84,7 +84,7 @@ std::string why_record(const Entries& entries, const graph::Graph& concrete,
 Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched watched) {
   const Signature& signature = watched.signature;
   const std::vector<int64_t> sizes = signature.inputs.sizes();
-  const graph::Graph concrete = concrete_graph(watched.tape, watched.recipe.structure);
+  graph::Graph concrete = concrete_graph(watched.tape, watched.recipe.structure);
   const Entries entries = cache.entries();
   const auto coverage = cache.coverage(watched.keys.coverage, watched.call);
   const auto foreseen = test_derivations(cache, *coverage, watched, sizes);
@@ -110,13 +110,14 @@ Lesson learn(Cache& cache, store::Store* disk, const std::string& model, Watched
     trace::Generalization general =
         generalize(watched.tape, signature.inputs, watched.call, repeat);
     if (!lesson.entry) {
+      std::string origin = why_record(entries, concrete, sizes);
       auto graph = std::make_shared<const graph::Graph>(
-          general_graph(watched.tape, general, watched.recipe.structure));
+          general_graph(watched.tape, general, std::move(concrete)));
       lesson.recorded = true;
       lesson.entry = std::make_shared<Entry>(
           graph::Specialization{model, TORCH_VERSION, watched.call.input_names(), sizes,
                                 general.guards, graph, hash(*graph)},
-          why_record(entries, concrete, sizes));
+          std::move(origin));
     }
     lesson.entry = cache.add(lesson.entry);
     if (code) lesson.entry->vet(*code);

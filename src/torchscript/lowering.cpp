@@ -59,7 +59,8 @@ Listing listing_of(const Method& method, const runtime::Route& route) {
   known.input_names = identifiers(method.input_names);
   known.guards = derivation.general.guards;
   known.graph = std::make_shared<const graph::Graph>(
-      general_graph(derivation.tape, derivation.general, derivation.recipe.structure));
+      general_graph(derivation.tape, derivation.general,
+                    concrete_graph(derivation.tape, derivation.recipe.structure)));
   known.graph_hash = hash(*known.graph);
   known.example_sizes.clear();
   for (const trace::Value& input :

@@ -122,9 +122,8 @@ graph::Graph concrete_graph(const Tape& tape, std::string result_structure) {
   return graph;
 }
 
-graph::Graph general_graph(const Tape& tape, const Generalization& general,
-                           std::string result_structure) {
-  graph::Graph graph = concrete_graph(tape, std::move(result_structure));
+graph::Graph general_graph(const Tape& tape, const Generalization& general, graph::Graph concrete) {
+  graph::Graph graph = std::move(concrete);
   const auto open_slot = [](Operand& operand) {
     if (operand.kind == Operand::Kind::Number) operand = {Operand::Kind::Slot};
   };

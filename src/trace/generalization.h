@@ -37,7 +37,6 @@ bool bears_out(const Tape& run, const Generalization& general, std::span<const i
 graph::Graph concrete_graph(const Tape& tape, std::string result_structure);
 
 // The same, with expressions for the numbers that follow the sizes and slots for other scalars.
-graph::Graph general_graph(const Tape& tape, const Generalization& general,
-                           std::string result_structure);
+graph::Graph general_graph(const Tape& tape, const Generalization& general, graph::Graph concrete);
 
 }  // namespace polytrace::trace

@@ -26,8 +26,7 @@ Shape constant_shape(const Metadata& metadata) {
 bool sizes_follow_from_metadata(const Tape& tape, const Node& node,
                                 std::span<const at::Generator> generators) {
   // Any other kernel of a custom operator is its real code, which must not run a second time.
-  if (!node.op.operator_name().name.starts_with("aten::") &&
-      !node.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+  if (!is_aten(node.op) && !node.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
     return false;
   }
   const auto on_meta = [&](ValueId id) {

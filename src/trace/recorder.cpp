@@ -58,7 +58,7 @@ const c10::IValue* find_argument(const c10::FunctionSchema& schema,
 
 // Dropout and attention are tagged as random even where their arguments switch that off.
 bool draws_random_numbers(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
-  if (!op.operator_name().name.starts_with("aten::")) return true;  // few declare it
+  if (!is_aten(op)) return true;  // few declare it
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
   const auto* train = find_argument(op.schema(), arguments, "train");
   const auto* rate = find_argument(op.schema(), arguments, "dropout_p");
@@ -208,7 +208,7 @@ void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
   for_each_value(node.arguments, [&](ValueId id) { about_masks = about_masks && is_mask_[id]; });
   // `if mask.all():` has two outcomes and comes early, so each can have a binding of its own.
   // A replay that gets the other answer starts again, and only ATen's effects can be undone.
-  ran_custom_code_ |= !node.op.operator_name().name.starts_with("aten::");
+  ran_custom_code_ |= !is_aten(node.op);
   node.asks =
       about_masks && !ran_custom_code_ && node.op.operator_name().name == "aten::is_nonzero";
   const size_t known_values = tape_.values.size();

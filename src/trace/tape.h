@@ -123,6 +123,9 @@ bool same_view(const at::Tensor& a, const at::Tensor& b);
 const char* unsupported_kind(const at::Tensor& tensor);
 // "aten::add.Tensor"
 std::string name_of(const c10::OperatorHandle& op);
+inline bool is_aten(const c10::OperatorHandle& op) {
+  return op.operator_name().name.starts_with("aten::");
+}
 
 // The same operations on the same constants and the same weights, whatever the sizes.
 bool same_program(const Tape& a, const Tape& b);

@@ -71,7 +71,7 @@ def check_install(python, scripts, folder):
     environment = {"POLYTRACE_CACHE_DIR": str(folder / "cache")}
     assert json.loads(output_of(scripts / "polytrace", "ls", "--json", env=environment)) == []
     binaries = [*package.glob("*.so"), scripts / "polytrace"]
-    assert len(binaries) == 3
+    assert len([b for b in binaries if b.name != "libpolytrace_cuda.so"]) == 3
     for binary in binaries:
         for line in output_of("readelf", "--dynamic", binary).splitlines():
             assert "PATH" not in line or line.endswith("[$ORIGIN]"), binary
