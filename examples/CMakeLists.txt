@@ -12,6 +12,8 @@ set_tests_properties(
   denoise_example PROPERTIES ENVIRONMENT POLYTRACE_CACHE_DIR=off PASS_REGULAR_EXPRESSION
                              "UNetImpl: 10 replays, 0 confirmations, 2 recordings, 0 fallbacks")
 
-# Run by the Python tests, which make the files that it needs.
+# Run by the Python tests, which make the files that they need.
 add_executable(run_export run_export.cpp)
 target_link_libraries(run_export PRIVATE Libtorch::Libtorch)
+add_executable(round_trip round_trip.cpp)
+target_link_libraries(round_trip PRIVATE example_models polytrace::polytrace)

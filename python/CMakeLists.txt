@@ -19,7 +19,8 @@ python_add_library(
   extension/torch_objects.cpp
   extension/torchscript.cpp
   extension/tree.cpp
-  extension/watch.cpp)
+  extension/watch.cpp
+  extension/weights.cpp)
 polytrace_unity(_C)
 target_link_libraries(_C PRIVATE polytrace "${TORCH_PYTHON_LIBRARY}")
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")

@@ -51,3 +51,6 @@ if(BACKTRACE_LIBRARY AND BACKTRACE_HEADER)
              "POLYTRACE_SOURCE_FOLDER=\"${PROJECT_SOURCE_DIR}/src/\""
              "POLYTRACE_GUARDS_FOLDER=\"${PROJECT_SOURCE_DIR}/guards/\"")
 endif()
+
+# Adds its own sources to the library.
+add_subdirectory(weights)

@@ -4,6 +4,7 @@
 #include "engine.h"
 #include "policy.h"
 #include "torchscript.h"
+#include "weights.h"
 
 namespace polytrace::python {
 namespace {
@@ -68,6 +69,7 @@ PYBIND11_MODULE(_C, module) {
       .def("graphs", [](const Engine& engine) { return engine.function.graph_hashes(); })
       .def("explain", [](const Engine& engine) { return engine.function.explain(); });
   bind_torchscript(module);
+  bind_weights(module);
 }
 
 }  // namespace polytrace::python

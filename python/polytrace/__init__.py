@@ -12,7 +12,9 @@ from . import _compatibility  # noqa: F401  must come before the extension is lo
 from . import _C
 from ._C import FallbackError, VerificationError
 from ._parts import Installation, installations_in, is_function, parts_of, wrappers_in
+from ._sharding import shard
 from ._torchscript import CheckReport, check, export, warm
+from ._weights import load_weights
 from ._wrapper import Options, Wrapper
 
 __all__ = [
@@ -23,6 +25,8 @@ __all__ = [
     "check",
     "explain",
     "export",
+    "load_weights",
+    "shard",
     "stats",
     "unwrap",
     "warm",

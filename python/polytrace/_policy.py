@@ -186,7 +186,8 @@ def is_fixed_class(cls: type) -> bool:
 
 
 def kind_of_code(module: str, name: str) -> Code:
-    if module not in _TRUSTED_MODULES and not module.startswith("polytrace."):
+    is_own = module.startswith("polytrace.") and module != "polytrace._sharded_layers"
+    if module not in _TRUSTED_MODULES and not is_own:
         return Code.MODEL
     return _SPECIAL_CODE.get(name, Code.TRUSTED)
 

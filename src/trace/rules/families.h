@@ -10,7 +10,7 @@ enum class Strides : uint8_t { Ignored, Matter };
 
 struct Rule {
   Shapes (*shapes)(const Call&);
-  std::string_view operators;  // Each `name.overload` in `aten`, separated by spaces.
+  std::string_view operators;  // Each `name.overload`, by default in `aten`, separated by spaces.
   Strides strides = Strides::Ignored;
 };
 

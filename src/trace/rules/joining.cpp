@@ -57,6 +57,13 @@ Shapes repeat_interleave(const Call& call) {
   return {result};
 }
 
+Shapes all_gather(const Call& call) {
+  Shape result = call.shape(0);
+  Expr& length = result.at(call.dim("dim", result.size()));
+  length = length * call.number("ranks");
+  return {result};
+}
+
 Shapes meshgrid(const Call& call) {
   Shape grid;
   for (const Shape* axis : call.shapes("tensors")) grid.push_back(product(*axis));
@@ -80,6 +87,7 @@ Rules joining_rules() {
       {stack, "stack"},
       {repeat, "repeat tile"},
       {repeat_interleave, "repeat_interleave.self_int"},
+      {all_gather, "polytrace::all_gather"},
       {meshgrid, "meshgrid meshgrid.indexing"},
       {broadcast_tensors, "broadcast_tensors"},
       {like_first, "roll flip"},

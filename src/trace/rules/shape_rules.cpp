@@ -24,7 +24,8 @@ Table build_table() {
       for (std::string name; names >> name;) {
         const size_t dot = name.find('.');
         const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-        const c10::OperatorName key("aten::" + name.substr(0, dot), overload);
+        const std::string space = name.find("::") == std::string::npos ? "aten::" : "";
+        const c10::OperatorName key(space + name.substr(0, dot), overload);
         const bool is_new = table.emplace(key, rule).second;
         TORCH_INTERNAL_ASSERT(is_new, "two shape rules for ", name);
       }

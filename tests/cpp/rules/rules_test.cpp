@@ -252,6 +252,8 @@ TEST(ShapeRules, EveryOtherRuleNamesARealOperationThatWorksElementByElement) {
     for (const std::string& name : words(one.operators)) covered.insert(name);
   }
   for (const c10::OperatorName& full_name : operators_with_rules()) {
+    // The gather needs several ranks, which the Python tests start.
+    if (!full_name.name.starts_with("aten::")) continue;
     const std::string name = c10::toString(full_name).substr(std::string_view("aten::").size());
     if (covered.contains(name)) continue;
     const Case of_floats = pointwise_case(name, Holds::Floats);
@@ -302,6 +304,7 @@ TEST(IgnoresLayout, IsFalseForRandomReinterpretingAndUnknownOperations) {
     EXPECT_FALSE(ignores_layout(find_operator(name).schema())) << name;
   }
   for (const c10::OperatorName& name : operators_with_rules()) {
+    if (!name.name.starts_with("aten::")) continue;
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
                                                                    name.overload_name.c_str());
     // Attention drops out of its own weights, whose layout is not that of an argument.

@@ -1,0 +1,57 @@
+#include "weights.h"
+
+#include <pybind11/stl.h>
+
+#include <system_error>
+
+#include "torch_objects.h"
+#include "weights/load.h"
+#include "weights/names.h"
+
+namespace polytrace::python {
+namespace {
+
+using Cuts = std::vector<std::array<int64_t, 3>>;
+
+void fill_tensors(const std::vector<std::tuple<std::string, py::object, Cuts>>& tensors,
+                  const py::bytes& path) {
+  std::vector<weights::Target> targets;
+  for (const auto& [name, tensor, cuts] : tensors) {
+    targets.push_back({name, tensor_in(tensor.ptr())});
+    for (const auto& [axis, index, count] : cuts)
+      targets.back().cuts.push_back({axis, index, count});
+  }
+  try {
+    const std::string file = path;
+    const py::gil_scoped_release released;
+    weights::load(targets, file);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AS_STRING(path.ptr()));
+    throw py::error_already_set();
+  }
+}
+
+py::list match_names(const std::vector<std::string>& model_names,
+                     const std::vector<std::string>& names) {
+  const weights::NameIndex index(model_names);
+  py::list matches;
+  for (const std::string& name : names) {
+    if (const auto match = index.find(name)) {
+      matches.append(
+          py::make_tuple(model_names[match->index], match->flax_order, match->projection_rank));
+    } else {
+      matches.append(py::none());
+    }
+  }
+  return matches;
+}
+
+}  // namespace
+
+void bind_weights(py::module_& module) {
+  module.def("load_weights", &fill_tensors);
+  module.def("match_names", &match_names);
+}
+
+}  // namespace polytrace::python
