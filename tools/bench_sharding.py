@@ -36,9 +36,7 @@ def measure(rounds: int = 7, side: int = 32) -> dict[str, float]:
 
 @torch.no_grad()
 def run_rank(folder: str, rounds: int, side: int, rank: int) -> dict[str, float]:
-    distributed.init_process_group(
-        "gloo", store=distributed.FileStore(f"{folder}/store", 2), rank=rank, world_size=2
-    )
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     sharded = polytrace.wrap(polytrace.shard(models.sd_vae(), SPEC), strict=True)
     latent = torch.randn(1, 4, side, side)
     whole = polytrace.wrap(models.sd_vae(), strict=True) if rank == 0 else None

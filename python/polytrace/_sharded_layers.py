@@ -8,6 +8,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,14 +42,14 @@ def share_of(whole: Tensor, cuts: Sequence[Cut], dim: int) -> Tensor:
 
 
 class ShardedLayer(nn.Module):
-    weight: Tensor
-    bias: Tensor | None
+    weight: Any
+    bias: Any  # which may be None
     sharded_name: str
     cuts: dict[str, tuple[Cut, ...]]  # by parameter, the coarsest first
 
     def _gather(self, share: Tensor, cuts: Sequence[Cut], dim: int) -> Tensor:
         for cut in reversed(cuts):
-            if torch.jit.is_tracing():
+            if torch._C._is_tracing():
                 raise RuntimeError("a sharded model cannot be traced: trace it before sharding")
             if cut.group not in groups_of_this_process:
                 raise RuntimeError("a sharded model runs only in the process that sharded it")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ._partition_spec import Entry, Spec, entries_of
 from ._sharded_layers import (
@@ -19,7 +20,7 @@ from ._sharded_layers import (
 from ._wrapper import ClassMethod, Wrapper
 
 if TYPE_CHECKING:
-    from torch.distributed import DeviceMesh, ProcessGroup
+    from torch.distributed import ProcessGroup
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -77,7 +78,7 @@ def _groups_by_axis(mesh: object, entries: list[Entry]) -> "dict[str, ProcessGro
         raise RuntimeError(
             "sharding needs torch.distributed: start with torchrun and call init_process_group"
         )
-    if isinstance(mesh, distributed.DeviceMesh):
+    if isinstance(mesh, DeviceMesh):
         if mesh.get_coordinate() is None:
             raise ValueError("this rank is not in the mesh")
         if mesh.mesh_dim_names:
