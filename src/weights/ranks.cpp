@@ -12,6 +12,7 @@
 
 #include "graph/hasher.h"
 #include "kernels/arena.h"
+#include "log/first_line.h"
 #include "weights/gather.h"
 #include "weights/outbox.h"
 
@@ -221,9 +222,8 @@ void exchange(const Seat& seat, const at::Tensor& share, at::IntArrayRef sizes, 
     if (!share.is_cpu()) return exchange_on_device(*group, share, receive);
     exchange_on_cpu(*group, link, Step(seat, share, sizes), share, receive);
   } catch (const std::exception& error) {
-    const std::string_view text = error.what();
     link.failure = c10::str("rank ", seat.rank, " could not gather ", seat.layer, ": ",
-                            text.substr(0, text.find('\n')));
+                            log::first_line(error.what()));
     throw std::runtime_error(link.failure);
   }
 }
