@@ -47,3 +47,9 @@ def check(
     sizes: list[tuple[int, int]],
     /,
 ) -> tuple[list[tuple[int, int]], list[tuple[int, int]], tuple[int, int] | None, bytes]: ...
+def load_weights(
+    targets: list[tuple[str, Any, list[tuple[int, int, int]]]], path: bytes, /
+) -> None: ...
+def match_names(
+    model_names: list[str], names: list[str], /
+) -> list[tuple[str, bool, int] | None]: ...

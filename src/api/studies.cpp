@@ -6,6 +6,7 @@
 #include "torchscript/condition.h"
 #include "torchscript/progress.h"
 #include "torchscript/syntax.h"
+#include "weights/gather.h"
 
 namespace polytrace::api {
 
@@ -54,7 +55,14 @@ torchscript::Method method_of(std::string name, std::string model,
     log::warn(model + " was also called with other numbers, flags or keywords; the file holds " +
               "only the calls that were made like the latest");
   }
-  return {std::move(name), std::move(model), coverages[0]->input_names, coverages[0]->routes()};
+  auto routes = coverages[0]->routes();
+  for (const runtime::Route& route : routes) {
+    if (weights::communicates(route.derivation->tape)) {
+      throw std::runtime_error(model + " is sharded, and TorchScript would hold one rank's share " +
+                               "alone. Export or trace it before sharding");
+    }
+  }
+  return {std::move(name), std::move(model), coverages[0]->input_names, std::move(routes)};
 }
 
 std::string branch_between(const runtime::Study& first, const runtime::Study& second) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "weights/gather.h"
+
 #include "passes/analysis.h"
 
 namespace polytrace::passes {
@@ -40,6 +42,7 @@ constexpr std::array kPasses{
     Pass{"fold_upsample", fold_upsample, false},
     Pass{"fold_norm", fold_norm, false},
     Pass{"fuse_additions", fuse_additions, false},
+    Pass{"fuse_gathers", weights::fuse_gathers, false},
     Pass{"fuse_geglu", fuse_geglu, false},
     Pass{"accept_any_layout", accept_any_layout, false},
 };

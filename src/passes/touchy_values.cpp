@@ -17,7 +17,7 @@ constexpr auto kSteepOrStepped = std::to_array<std::string_view>(
 // Besides views and what PyTorch tags as pointwise.
 constexpr auto kMovesElements = std::to_array<std::string_view>(
     {"to", "type_as", "contiguous", "reshape", "flatten", "cat", "stack", "repeat", "pad", "copy",
-     "where", "rsub", "clamp", "upsample_nearest2d", "max_pool2d"});
+     "where", "rsub", "clamp", "upsample_nearest2d", "max_pool2d", "all_gather"});
 
 // "div" for `aten::div` and `aten::div_`.
 std::string_view bare_name(const Node& node) {

@@ -12,6 +12,7 @@
 #include "runtime/learn.h"
 #include "runtime/verify.h"
 #include "trace/recorder.h"
+#include "weights/gather.h"
 
 namespace polytrace::runtime {
 namespace {
@@ -71,6 +72,7 @@ void Function::operator()(Call& call) {
 
   Replayed replayed;
   bool has_result = false;
+  const int64_t exchanges = weights::exchanges_begun();
   if (const auto failure = attempt(call, [&] {
         has_result = signature->state != kUnknownState &&
                      (replay_binding(call, *signature, *keys, replayed) ||
@@ -80,6 +82,12 @@ void Function::operator()(Call& call) {
       })) {
     // Bad values fail here as they would in eager, so the model gets to raise its own error.
     replayed.journal.undo();
+    if (weights::exchanges_begun() != exchanges) {
+      // The other ranks have gone on, so the call cannot start again.
+      cache_.unbind(keys->binding);
+      report_fallback({Reason::ModelRaised, {}, {}});
+      throw std::runtime_error(failure->detail);
+    }
     try {
       call.run();
     } catch (...) {
@@ -152,7 +160,8 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
                                 Replayed& replayed) {
   const std::vector<int64_t> sizes = signature.inputs.sizes();
   for (const auto& derivation : cache_.derivations(keys.context, sizes)) {
-    if (derivation->contradicted) continue;
+    // This run may fail and be made again, which one rank of a sharded model cannot do alone.
+    if (derivation->contradicted || weights::communicates(derivation->tape)) continue;
     trace::Tape tape;
     const auto failure = attempt(call, [&] {
       call.detached([&] {
@@ -208,6 +217,7 @@ Study Function::watch(Call& call, bool state_is_new, bool on_request) {
 
   // The model is about to allocate as eager does, on top of whatever the arena holds.
   kernels::trim_arena(limits::kArenaBytesWhileWatching);
+  const int64_t exchanges = weights::exchanges_begun();
   // Nothing tells a function or a C++ module that it has left the GPU, where its graphs remain.
   if (state_is_new && options_.fast_cuda) cache_.forget_outdated();
   try {
@@ -221,6 +231,10 @@ Study Function::watch(Call& call, bool state_is_new, bool on_request) {
   Lesson lesson{};
   if (const auto refusal = attempt(call, [&] {
         call.check_purity(recorder->refusal());
+        if (options_.verify && weights::exchanges_begun() != exchanges) {
+          throw trace::Refused(Reason::UnsupportedOperation,
+                               "verify would run a sharded model twice on this rank alone");
+        }
         Outcome outcome = call.outcome(/*to_keep=*/true);
         lesson = learn(cache_, disk_.get(), name_,
                        {call, *signature, *keys, recorder->finish(outcome.outputs),
