@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import bench_cli
+import bench_sharding
 import bench_speed
 import bench_startup
 import bench_torchscript
@@ -69,6 +70,13 @@ def torchscript(workloads: Workloads) -> Lines:
         )
 
 
+def sharding(_: Workloads) -> Lines:
+    """A wrapped decode on two single-thread ranks, in times its speed on one"""
+    times = bench_sharding.measure()
+    one, two = times["one_rank"], times["two_ranks"]
+    yield Figure("two ranks", one / two, against(two, one), at_least=1.4)
+
+
 SECTIONS: dict[str, Callable[[Workloads], Lines]] = {
     "speed": bench_speed.speed,
     "scaling": bench_speed.scaling,
@@ -78,6 +86,7 @@ SECTIONS: dict[str, Callable[[Workloads], Lines]] = {
     "state": state,
     "cli": cli,
     "torchscript": torchscript,
+    "sharding": sharding,
 }
 
 

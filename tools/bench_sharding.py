@@ -12,10 +12,10 @@ from torch import distributed
 
 import models
 import polytrace
+from bench_figures import check_error
 from timing import interleaved_medians
 
 SPEC = Path(__file__).resolve().parents[1] / "examples/sdxl_vae_sharding.json"
-TOLERANCE = 1e-4
 
 
 def measure(rounds: int = 7, side: int = 32) -> dict[str, float]:
@@ -54,8 +54,8 @@ def run_rank(folder: str, rounds: int, side: int, rank: int) -> dict[str, float]
     eager = one_rank()
     one_rank(), two_ranks()
     replayed = two_ranks()
-    if eager is not None and not (replayed - eager).abs().max() <= TOLERANCE * eager.abs().max():
-        raise SystemExit("Two ranks differ from one")
+    if eager is not None:
+        check_error("a decode on two ranks", replayed, eager)
     times = interleaved_medians({"one_rank": one_rank, "two_ranks": two_ranks}, rounds)
     if polytrace.stats(sharded).replays != rounds + 1:
         raise SystemExit("The sharded model was not replayed")

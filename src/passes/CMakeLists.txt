@@ -18,6 +18,7 @@ add_library(
   make_functional.cpp
   merge_projections.cpp
   passes.cpp
+  recognize_silu.cpp
   touchy_values.cpp
   use_cuda_kernels.cpp
   use_fp8.cpp

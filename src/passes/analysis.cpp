@@ -88,7 +88,7 @@ bool is_own_kernel(const Node& node) {
   return node.op.operator_name().name.starts_with("polytrace::");
 }
 
-bool is_foreign(const Node& node) { return !is_own_kernel(node) && !trace::is_aten(node.op); }
+bool is_foreign(const Node& node) { return node.random && !trace::is_aten(node.op); }
 
 bool is_dense(const trace::Metadata& metadata) {
   return trace::LayoutRead{0, trace::LayoutRead::Question::IsDense, {}, true}.holds_for(metadata);

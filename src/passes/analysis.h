@@ -45,7 +45,7 @@ class Analysis {
 bool is(const Node& node, std::string_view name);
 bool is(const Node* node, std::string_view name);
 bool is_own_kernel(const Node& node);
-// Neither ATen's nor polytrace's, so it may do anything, such as talk to another process.
+// The model's own call of an operator outside ATen, which may do anything, such as communicate.
 bool is_foreign(const Node& node);
 // Its elements fill its memory, in some order.
 bool is_dense(const trace::Metadata& metadata);

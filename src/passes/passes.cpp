@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "weights/gather.h"
-
 #include "passes/analysis.h"
+#include "weights/gather.h"
 
 namespace polytrace::passes {
 namespace {
@@ -24,6 +23,7 @@ constexpr std::array kPasses{
     Pass{"drop_no_ops", drop_no_ops, true},
     Pass{"drop_unused_casts", drop_unused_casts, true},
     Pass{"make_functional", make_functional, false},
+    Pass{"recognize_silu", recognize_silu, false},
     Pass{"drop_copies", drop_copies, false},
     Pass{"drop_cuda_copies", drop_cuda_copies, false, Needs::FastCuda},
     Pass{"merge_cuda_projections", merge_cuda_projections, false, Needs::FastCuda},

@@ -16,6 +16,7 @@ std::vector<std::string> optimize(trace::Tape& tape, const Options& options);
 int drop_no_ops(trace::Tape& tape);
 int drop_unused_casts(trace::Tape& tape);
 int make_functional(trace::Tape& tape);
+int recognize_silu(trace::Tape& tape);
 int drop_copies(trace::Tape& tape);
 int merge_projections(trace::Tape& tape);
 int use_fp8(trace::Tape& tape);

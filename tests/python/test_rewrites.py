@@ -49,6 +49,8 @@ FIRES = [
     ("drop_no_ops", lambda self, x: F.dropout(x, 0.5, False).float()),
     ("drop_unused_casts", lambda self, x: (x.half(), x + 1)[1]),
     ("make_functional", in_place),
+    ("recognize_silu", lambda self, x: x.sigmoid() * x),
+    ("fold_norm", lambda self, x: self.conv((y := self.norm(x)) * torch.sigmoid(y))),
     ("drop_copies", lambda self, x: self.conv(x / 1)),
     ("use_own_kernels", lambda self, x: self.layer_norm(tokens(self, self.norm(x)))),
     ("use_own_attention", attention()),
@@ -98,6 +100,8 @@ def geglu_over_rows(self, x):
 HOLDS_BACK = [
     ("fold_norm", write_after_norm),
     ("fold_norm", lambda self, x: (self.conv(y := self.norm(x)), y)),
+    ("recognize_silu", lambda self, x: x * torch.sigmoid(1.702 * x)),
+    ("recognize_silu", lambda self, x: x.sigmoid() * x.add_(1)),
     ("drop_copies", write_to_a_copy),
     ("make_functional", write_through_a_view),
     ("make_functional", lambda self, x: x.add_(x.double())),
