@@ -25,10 +25,10 @@ int fuse_cuda_layer_norm(Tape& tape) {
     const ValueId input = node.arguments[kInput].value();
     Node* add = sum_of[input];
     // The norm moves up to the sum, so all that it reads must be there already, and stay the same.
-    bool movable = add != nullptr && add->modes == node.modes;
-    trace::for_each_value(node.arguments, [&](ValueId id) {
+    bool movable = add != nullptr && add->modes == node.modes && analysis.is_stable(input);
+    trace::for_each_value(std::span(node.arguments).subspan(kWeight), [&](ValueId id) {
       movable = movable && analysis.is_stable(id) &&
-                (id == input || tape.values[id].origin != trace::Value::Origin::Result);
+                tape.values[id].origin != trace::Value::Origin::Result;
     });
     if (!movable) continue;
     node.arguments[kInput] = add->arguments[0];

@@ -26,9 +26,11 @@ std::vector<at::Tensor> copy_out(const std::vector<at::Tensor>& results) {
     const c10::InferenceMode as_made(result.is_inference());
     size_t twin = 0;
     while (!results[twin].is_alias_of(result)) ++twin;
-    const at::Tensor owner = twin < copies.size()
-                                 ? copies[twin]
-                                 : at::empty({0}, result.options()).set_(result.storage()).clone();
+    // As bytes, since results of several types may share the memory.
+    const at::Tensor owner =
+        twin < copies.size()
+            ? copies[twin]
+            : at::empty({0}, result.options().dtype(at::kByte)).set_(result.storage()).clone();
     copies.push_back(
         at::empty({0}, result.options())
             .set_(owner.storage(), result.storage_offset(), result.sizes(), result.strides()));

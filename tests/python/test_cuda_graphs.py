@@ -62,6 +62,17 @@ def test_results_belong_to_the_caller(device, mode):
 
 
 @everywhere
+def test_results_of_two_types_share_memory(device):
+    def rest(self, x):
+        halves = chain(self, x).flatten()[:7].half()
+        return halves[:6].view(torch.int32), halves[1:]
+
+    pair = pair_on(device, rest, exact=True, tolerance=0)
+    call(pair, times=5)
+    assert graphs(pair.wrapped) == (1, 1, 3)
+
+
+@everywhere
 def test_arguments_of_any_layout(device):
     pair = pair_on(device, lambda self, x, other: chain(self, x) + other)
     for view in [lambda t: t[:1, :, 1:9, ::2], lambda t: t[1:, :1, :1, 3:11].expand(1, 4, 8, 8)]:

@@ -34,6 +34,11 @@ def norm_with_a_later_weight(self, x):
     return F.layer_norm(total, (8,), total[0, 0] * 2)
 
 
+def norm_weighted_by_its_input(self, x):
+    total = x.flatten() + x.flatten().cos()
+    return F.layer_norm(total, total.shape, total)
+
+
 def heads(self, x, between=lambda rows: None):
     rows = x.flatten(2).transpose(1, 2)
     parts = []
@@ -76,6 +81,7 @@ HOLDS_BACK = [
     ("fuse_cuda_group_norm", lambda self, x: self.norm(x + self.conv(x))),
     ("fuse_cuda_layer_norm", write_before_the_norm),
     ("fuse_cuda_layer_norm", norm_with_a_later_weight),
+    ("fuse_cuda_layer_norm", norm_weighted_by_its_input),
     ("fuse_cuda_geglu", test_rewrites.geglu_over_rows),
 ]
 
