@@ -1,8 +1,11 @@
 #include "replay/plan.h"
 
 #include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/arena.h"
@@ -56,6 +59,7 @@ Plan Plan::optimized(trace::Tape tape, const Options& options) {
   std::vector<std::string> rewrites = passes::optimize(tape, options);
   Plan plan(std::move(tape));
   plan.checks_sizes_ = true;
+  plan.makes_parameters_ = std::ranges::any_of(plan.tape_.nodes, &Node::lends);
   if (!options.exact && !rewrites.empty()) {
     const passes::Analysis analysis(plan.tape_);
     for (ValueId id = 0; id < std::ssize(plan.tape_.values); ++id) {
@@ -84,6 +88,12 @@ Plan::Registers Plan::start(const trace::Inputs& inputs) const {
 void Plan::run_nodes(size_t first, size_t end, Registers& registers,
                      std::span<const at::Generator> generators, Journal& journal,
                      trace::Interceptor* interceptor) const {
+  // Autocast would keep a cast of each wider copy of a weight, and every replay makes new copies.
+  const bool caches = at::autocast::is_autocast_cache_enabled();
+  const auto restore =
+      c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(caches); });
+  at::autocast::set_autocast_cache_enabled(caches && !makes_parameters_);
+
   torch::jit::Stack stack;
   std::optional<trace::ModeScope> scope;
   uint16_t modes = 0;
@@ -131,7 +141,7 @@ void Plan::run_nodes(size_t first, size_t end, Registers& registers,
       }
     }
     // A weight's wider copy is still a parameter, and matrix products choose their path by that.
-    if (node.implicit && checks_sizes_ && tape_.values[node.results[0].value()].requires_grad) {
+    if (node.implicit && makes_parameters_ && tape_.values[node.results[0].value()].requires_grad) {
       registers[node.results[0].value()].set_requires_grad(true);
     }
     for (const ValueId id : released_after_[index]) registers[id].reset();

@@ -60,6 +60,7 @@ class Plan {
   std::vector<bool> own_kernel_;                                     // one for each node
   std::vector<bool> restores_layout_;                                // one for each value
   bool checks_sizes_ = false;
+  bool makes_parameters_ = false;
 };
 
 }  // namespace polytrace::replay

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "graph/hasher.h"
+#include "trace/loans.h"
 
 namespace polytrace::runtime {
 namespace {
@@ -51,15 +52,17 @@ Binding::Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, 
       entry(std::move(entry)),
       recipe(std::move(recipe)),
       coverage(std::move(coverage)),
-      answers(tape.answers()) {
+      answers(tape.answers()),
+      lent_weights_(trace::lent_weights(tape)) {
   std::ranges::copy_if(tape.values, std::back_inserter(weights_),
                        [](const trace::Value& value) { return value.state.defined(); });
   tape_ = std::make_unique<trace::Tape>(std::move(tape));
 }
 
 bool Binding::fits_weights() const {
-  return std::ranges::all_of(
-      weights_, [](const trace::Value& weight) { return weight.describes(weight.state); });
+  const auto fits = [](const trace::Value& weight) { return weight.describes(weight.state); };
+  return std::ranges::all_of(weights_, fits) &&
+         std::ranges::all_of(lent_weights_, trace::owns_memory);
 }
 
 std::vector<c10::IValue> Binding::run(const Options& options, replay::GraphCache& graphs,

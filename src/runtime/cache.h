@@ -61,7 +61,8 @@ class Binding {
   Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe,
           std::shared_ptr<Coverage> coverage);
 
-  // Whether the model's tensors still have the taped sizes, strides and types.
+  // Whether the model's tensors still have the taped sizes, strides and types, and those that it
+  // casts layer by layer have their memory to themselves.
   bool fits_weights() const;
   // Runs its plan, which is prepared on first use, since many calls never come again.
   std::vector<c10::IValue> run(const Options& options, replay::GraphCache& graphs,
@@ -79,6 +80,7 @@ class Binding {
   void prepare(const Options& options, replay::GraphCache& graphs);
 
   std::vector<trace::Value> weights_;
+  std::vector<at::Tensor> lent_weights_;
   std::mutex mutex_;
   std::unique_ptr<trace::Tape> tape_;  // until the plan is made
   std::unique_ptr<replay::Plan> plan_;

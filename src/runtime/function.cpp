@@ -11,6 +11,7 @@
 #include "log/log.h"
 #include "runtime/learn.h"
 #include "runtime/verify.h"
+#include "trace/loans.h"
 #include "trace/recorder.h"
 #include "weights/gather.h"
 
@@ -161,7 +162,10 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
   const std::vector<int64_t> sizes = signature.inputs.sizes();
   for (const auto& derivation : cache_.derivations(keys.context, sizes)) {
     // This run may fail and be made again, which one rank of a sharded model cannot do alone.
-    if (derivation->contradicted || weights::communicates(derivation->tape)) continue;
+    if (derivation->contradicted || weights::communicates(derivation->tape) ||
+        !std::ranges::all_of(trace::lent_weights(derivation->tape), trace::owns_memory)) {
+      continue;
+    }
     trace::Tape tape;
     const auto failure = attempt(call, [&] {
       call.detached([&] {
@@ -172,6 +176,10 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
         tape = recorder.finish(replayed.outputs);
         if (!same_program(tape, plan.tape()) || !bears_out(tape, derivation->general, sizes)) {
           throw replay::Diverged("a shape or a layout is not as foreseen");
+        }
+        // No model ran, so nothing was assigned to `.data`.
+        for (size_t i = 0; i < tape.nodes.size(); ++i) {
+          tape.nodes[i].lends = plan.tape().nodes[i].lends;
         }
       });
     });

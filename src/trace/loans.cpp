@@ -33,6 +33,18 @@ bool narrows(const Tape& tape, const Node& node) {
                                             tape.values[node.results[0].value()]);
 }
 
+std::vector<at::Tensor> lent_weights(const Tape& tape) {
+  std::vector<at::Tensor> weights;
+  for (const Node& node : tape.nodes) {
+    if (!node.lends) continue;
+    const at::Tensor& weight = tape.values[node.arguments[0].value()].state;
+    if (weight.defined()) weights.push_back(weight);
+  }
+  return weights;
+}
+
+bool owns_memory(const at::Tensor& weight) { return weight.storage().use_count() == 1; }
+
 Loan Loan::of(const at::Tensor& weight, ValueId state, ValueId wide) {
   return {weight, weight.tensor_data(), state, wide};
 }
@@ -41,7 +53,7 @@ bool Loan::can_end() const {
   const auto bytes = [](const at::Tensor& tensor) {
     return tensor.tensor_data().contiguous().view(-1).view(at::kByte);
   };
-  return weight.storage().use_count() == 1 && original.storage().use_count() == 1 &&
+  return owns_memory(weight) && owns_memory(original) &&
          weight.scalar_type() == original.scalar_type() && weight.sizes() == original.sizes() &&
          weight.strides() == original.strides() && bytes(weight).equal(bytes(original));
 }

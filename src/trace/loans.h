@@ -17,6 +17,11 @@ bool announces_data_assignment(const c10::OperatorHandle& op);
 bool widens(const Tape& tape, const Node& node);
 bool narrows(const Tape& tape, const Node& node);
 
+std::vector<at::Tensor> lent_weights(const Tape& tape);
+// Another tensor over a lent weight's memory would be cut off from it by the round trip, so a
+// replay cannot leave that out.
+bool owns_memory(const at::Tensor& weight);
+
 struct Loan {
   at::Tensor weight;
   at::Tensor original;  // its memory and metadata as they were

@@ -71,6 +71,38 @@ def test_an_export_keeps_the_weights_narrow(tmp_path):
     assert {tensor.dtype for tensor in loaded.state_dict().values()} == {FP8}
 
 
+@pytest.mark.parametrize("confirm", [True, False])
+@pytest.mark.parametrize("side", [8, 9, 10])
+def test_a_call_cuts_off_a_state_dict_as_in_eager(side, confirm):
+    def edit_and_restore(model):
+        saved = model.state_dict()
+        model(picture(side, side))
+        model.conv.weight.data.copy_(torch.ones(4, 4, 3, 3))
+        model.load_state_dict(saved)
+        return model.conv.weight.float()
+
+    pair = Pair(Casting(), confirm=confirm)
+    pair.replays(picture(8, 8))
+    pair.replays(picture(9, 9))
+    pair.compare(edit_and_restore)
+    pair.replays(picture(side, side), settling=2)
+
+
+def test_autocast_does_not_collect_the_wide_copies():
+    def bytes_kept(model):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            for _ in range(3):
+                model(x)
+        return sum(event.self_cpu_memory_usage for event in profile.events())
+
+    pair, x = Pair(Casting()), picture()
+    with torch.autocast("cpu"):
+        pair.replays(x)
+        assert bytes_kept(pair.wrapped) == 0
+        assert torch.is_autocast_cache_enabled()
+    assert pair.stats.replays == 4
+
+
 def grow(self, x):
     self.conv.bias.data.mul_(2)
     return x
