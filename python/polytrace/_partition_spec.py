@@ -16,6 +16,7 @@ Axes = tuple[tuple[str, ...], ...]  # for each axis of a tensor, the mesh axes t
 _LARGEST_FILE = 4 << 20
 _LONGEST_VALUE = 200
 _DEEPEST_NESTING = 16
+_WHOLE = (None, "None", "null")
 _EXAMPLE = """such as "(None, None, None, 'mp')" or [null, null, null, "mp"]"""
 
 _short = reprlib.Repr()
@@ -71,8 +72,8 @@ def _plain(node: ast.expr) -> object:
     match node:
         case ast.Constant(value):
             return value
-        case ast.Name("null"):
-            return None
+        case ast.Name(name):
+            return name
         case (
             ast.Tuple(items)
             | ast.List(items)
@@ -98,7 +99,7 @@ def _parse(key: str, written: object) -> Axes:
         raise malformed
     axes = []
     for item in value:
-        names = () if item is None else (item,) if isinstance(item, str) else item
+        names = () if item in _WHOLE else (item,) if isinstance(item, str) else item
         if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
             raise malformed
         axes.append(tuple(names))

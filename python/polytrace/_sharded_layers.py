@@ -5,9 +5,10 @@ next to the convolution that they are folded into, and the model's own code sees
 """
 
 import dataclasses
+import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +46,9 @@ class ShardedLayer(nn.Module):
     weight: Any
     bias: Any  # which may be None
     sharded_name: str
-    cuts: dict[str, tuple[Cut, ...]]  # by parameter, the coarsest first
+    # By parameter, the coarsest first. An adapter builds its own layers from the class of the one
+    # that it adapts, and those stay whole.
+    cuts: Mapping[str, tuple[Cut, ...]] = {}
 
     def _gather(self, share: Tensor, cuts: Sequence[Cut], dim: int) -> Tensor:
         for cut in reversed(cuts):
@@ -90,8 +93,8 @@ class ShardedLayer(nn.Module):
             bias = None  # one of the partial sums has it
         share = product(share_of(input, inputs, dim), self.weight, bias)
         if inputs:
-            count = math.prod(cut.ranks for cut in inputs)
-            share = self._gather(share, inputs, dim).unflatten(dim, (count, -1)).sum(dim)
+            terms = self._gather(share, inputs, dim).chunk(math.prod(c.ranks for c in inputs), dim)
+            share = functools.reduce(torch.add, terms)  # `sum` would lose the memory format
         return self._gather(share, outputs, dim)
 
 

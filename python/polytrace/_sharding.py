@@ -55,6 +55,8 @@ def shard(model: _Module, spec: Spec, mesh: "DeviceMesh | ProcessGroup | None" =
         path, _, own_name = name.rpartition(".")
         layer, parameter = model.get_submodule(path), parameters[name]
         _check_layer(entry, layer, own_name)
+        if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.TransformerEncoderLayer):
+            raise entry.error("splits a layer that TransformerEncoderLayer reads without calling")
         if uses[id(parameter)] > 1:
             raise entry.error("splits a parameter that the model has under several names")
         if cuts := _cuts_of(entry, parameter, groups):
@@ -63,8 +65,10 @@ def shard(model: _Module, spec: Spec, mesh: "DeviceMesh | ProcessGroup | None" =
     for path, layer, own_name, cuts, share in shares:
         if not isinstance(layer, ShardedLayer):
             layer.__class__ = SHARDED_CLASSES[type(layer)]
-            vars(layer).update(sharded_name=path or type(layer).__name__, cuts={})
-        cast(ShardedLayer, layer).cuts[own_name] = cuts
+        vars(layer).update(
+            sharded_name=path or type(layer).__name__,
+            cuts={**cast(ShardedLayer, layer).cuts, own_name: cuts},
+        )
         groups_of_this_process.update(cut.group for cut in cuts)
         # As `to` does it, so that whoever holds the parameter does not keep the whole alive.
         parameter = layer.get_parameter(own_name)

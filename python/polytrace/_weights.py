@@ -23,10 +23,16 @@ def load_weights(model: _Module, path: str | os.PathLike[str]) -> _Module:
             f"expected a torch.nn.Module, such as pipeline.vae, not {type(model).__name__}"
         )
     cuts = cuts_in(model)
-    targets = [
-        (name, tensor, [(cut.axis, cut.rank, cut.ranks) for cut in cuts.get(name, ())])
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if isinstance(tensor, torch.Tensor)
-    ]
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    targets = []
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if id(tensor) not in own:
+            raise ValueError(
+                f"{name!r} in the model's state_dict is not one of its parameters or buffers, as "
+                "when a hook makes copies, so loading it would change nothing"
+            )
+        targets.append((name, tensor, [(c.axis, c.rank, c.ranks) for c in cuts.get(name, ())]))
     _C.load_weights(targets, os.fsencode(os.path.expanduser(path)))
     return model

@@ -1,5 +1,6 @@
 #include "weights/load.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/nn/module.h>
 
@@ -142,6 +143,11 @@ void load(std::span<const Target> targets, const std::filesystem::path& path) {
     if (target.tensor.is_meta()) {
       throw std::invalid_argument(in_quotes(target.name) +
                                   " is on the meta device: give the model memory first");
+    }
+    if (target.tensor.layout() != at::kStrided ||
+        at::has_internal_overlap(target.tensor) == at::MemOverlap::Yes) {
+      throw std::invalid_argument(in_quotes(target.name) +
+                                  " is sparse or expanded, so it cannot be written");
     }
   }
   SafetensorsFile file(path);

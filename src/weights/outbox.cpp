@@ -82,7 +82,7 @@ uint64_t Outbox::await(uint64_t piece, std::chrono::milliseconds timeout) const 
     if (waited < kBusyWait) {
       std::this_thread::yield();
     } else if (owner_has_ended() && !is_there()) {
-      throw std::runtime_error("another rank has ended");
+      throw std::runtime_error("another rank has ended or failed");
     } else if (waited >= timeout) {
       throw std::runtime_error("timed out waiting " + std::to_string(timeout.count()) +
                                "ms for another rank");

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <random>
@@ -31,7 +32,12 @@ thread_local int64_t exchange_count = 0;
 
 // What lasts from one exchange on a group to the next.
 struct Link {
+  explicit Link(const c10::intrusive_ptr<Group>& group) : group(group) {}
+
   c10::weak_intrusive_ptr<Group> group;
+  // Held for an exchange. Two threads would pair up with the other ranks' in any order.
+  std::mutex mutex;
+  std::atomic<bool> was_contended = false;
   // After a failure nobody knows which message is next, and a later call could pair with an earlier
   // one of another rank.
   std::string failure;
@@ -49,7 +55,7 @@ Link& link_of(const c10::intrusive_ptr<Group>& group) {
   for (Link& link : *links) {
     if (link.group._unsafe_get_target() == group.get()) return link;
   }
-  return links->emplace_back(Link{c10::weak_intrusive_ptr<Group>(group)});
+  return links->emplace_back(group);
 }
 
 std::chrono::milliseconds timeout_of(Group& group) {
@@ -101,10 +107,12 @@ std::vector<uint64_t> swap_words(Group& group, uint64_t own) {
 Outboxes connect_outboxes(Group& group) {
   std::random_device entropy;
   const uint64_t id = std::uniform_int_distribution<uint64_t>()(entropy);
+  // A rank may be killed while it waits for a late one, so no file has a name until all are here.
+  const std::vector<uint64_t> ids = swap_words(group, id);
   const auto remove_name = c10::make_scope_exit([&] { Outbox::remove_name(id); });
   Outboxes outboxes(group.getSize());
   outboxes[group.getRank()] = Outbox::create(id);
-  const std::vector<uint64_t> ids = swap_words(group, id);
+  swap_words(group, 0);
   for (int rank = 0; rank < group.getSize(); ++rank) {
     if (rank != group.getRank()) outboxes[rank] = Outbox::open(ids[rank]);
   }
@@ -212,18 +220,27 @@ void exchange(const Seat& seat, const at::Tensor& share, at::IntArrayRef sizes, 
                                       group->getSize()));
   }
   Link& link = link_of(group);
+  const std::unique_lock lock(link.mutex, std::try_to_lock);
+  ++exchange_count;
+  if (!lock) link.was_contended = true;
+  if (link.was_contended) {
+    if (lock) link.outboxes.clear();
+    throw std::runtime_error(
+        "two threads ran sharded layers on one process group at once, so start the ranks again. "
+        "Give each thread a model with a group of its own");
+  }
   if (!link.failure.empty()) {
     throw std::runtime_error(
         "the sharded model's process group has failed, so start the ranks again. At first, " +
         link.failure);
   }
-  ++exchange_count;
   try {
     if (!share.is_cpu()) return exchange_on_device(*group, share, receive);
     exchange_on_cpu(*group, link, Step(seat, share, sizes), share, receive);
   } catch (const std::exception& error) {
     link.failure = c10::str("rank ", seat.rank, " could not gather ", seat.layer, ": ",
                             log::first_line(error.what()));
+    link.outboxes.clear();  // which spares the other ranks their timeout
     throw std::runtime_error(link.failure);
   }
 }

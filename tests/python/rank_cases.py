@@ -9,7 +9,9 @@ import os
 import pickle
 import resource
 import sys
+import time
 import traceback
+from concurrent import futures
 from pathlib import Path
 
 import pytest
@@ -56,8 +58,8 @@ def shares_of(model):
     return {name: (t.shape, t.numpy().tobytes()) for name, t in model.state_dict().items()}
 
 
-def outboxes():
-    lines = Path("/proc/self/maps").read_text().splitlines()
+def outboxes(process="self"):
+    lines = Path(f"/proc/{process}/maps").read_text().splitlines()
     return {line.split()[5] for line in lines if "/dev/shm/polytrace-" in line}
 
 
@@ -199,6 +201,25 @@ def inputs_and_lone_biases_can_be_split(rank, folder):
         pair.replays(picture(*size))
 
 
+@on(2, 4)
+def partial_sums_keep_the_memory_format(rank, folder):
+    pair = sharded_pair(nn.Conv2d(8, 4, 3), {"weight": [None, "mp"]})
+    x = torch.randn(2, 8, 5, 6)
+    pair.replays(x)
+    pair.replays(x.contiguous(memory_format=torch.channels_last))
+
+
+@on(2)
+def adapters_and_hooks_can_be_added(rank, folder):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    adapter = LoraConfig(r=2, init_lora_weights=False, target_modules=["0", "6"])
+    pair = sharded_pair(mixed_layers(), {"0.weight": ["mp"], "6.weight": [None, "mp"]})
+    pair.edit(lambda model: model[0].register_forward_hook(lambda layer, x, y: y.flip(1)))
+    pair.edit(lambda model: inject_adapter_in_model(adapter, model))
+    pair.replays(picture(), settling=2)
+
+
 @on(4)
 def a_mesh_with_two_axes(rank, folder):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "mp"))
@@ -242,6 +263,8 @@ def other_spellings_give_the_same_shares(rank, folder):
         {key: json.dumps(value) for key, value in lists.items()},
         {key: " P" + value.replace(",", " , ").replace("'", '"') for key, value in spec.items()},
         {key: value.replace(",)", ")") for key, value in spec.items()},
+        {key: value.replace("'", "") for key, value in spec.items()},
+        {key: list(map(str, value)) for key, value in lists.items()},
         {names[key]: value for key, value in spec.items()},
         {names[key]: value[::-1] for key, value in lists.items()},
         {original_name(names[key]): value[::-1] for key, value in lists.items()},
@@ -276,6 +299,8 @@ def a_bad_entry_is_named_and_changes_nothing(rank, folder):
 
     with pytest.raises(ValueError, match=r"'weight' splits Embedding\.weight"):
         polytrace.shard(nn.Embedding(4, 4), {"weight": ["mp"]})
+    with pytest.raises(ValueError, match="reads without calling"):
+        polytrace.shard(nn.TransformerEncoderLayer(4, 2), {"linear1.weight": ["mp"]})
     tied = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     tied[1].weight = tied[0].weight
     with pytest.raises(ValueError, match="several names"):
@@ -355,6 +380,33 @@ def ranks_out_of_step_get_an_error(rank, folder):
             pair.wrapped(picture(4, 6) if rank else picture(6, 4))
         with pytest.raises(RuntimeError, match="process group has failed"):
             pair.wrapped(picture())
+
+
+@on(2)
+def two_threads_on_one_group_get_an_error(rank, folder):
+    model, x = polytrace.shard(Net(), BY_OUTPUTS, new_group(shares_memory=True)), picture()
+    with futures.ThreadPoolExecutor(2) as pool:
+        if rank == 0:
+            # One call waits for rank 1, which holds back until the other has been refused.
+            refused = next(futures.as_completed([pool.submit(model, x) for _ in range(2)], 20))
+        distributed.barrier()
+        if rank == 1:
+            model(x)
+    if rank == 0:
+        assert "two threads" in str(refused.exception())
+    with pytest.raises(RuntimeError, match=["two threads", "has ended or failed"][rank]):
+        model(x)
+
+
+@on(2)
+def a_waiting_rank_has_no_file_to_leave_behind(rank, folder):
+    model = polytrace.shard(Net(), BY_OUTPUTS, distributed.new_group(timeout=TIMEOUT))
+    processes = [None, None]
+    distributed.all_gather_object(processes, os.getpid())
+    time.sleep(0.3 * rank)
+    files = list(filter(os.path.exists, outboxes(processes[0])))
+    model(picture())
+    assert not files
 
 
 @on(2)

@@ -120,6 +120,23 @@ def test_tied_weights_and_buffers(saved):
     assert_same_weights(polytrace.load_weights(build(), path).state_dict(), weights)
 
 
+def test_a_model_that_cannot_be_written_is_refused(saved):
+    model = nn.Linear(2, 2)
+    path = saved(nn.Linear(2, 2).state_dict() | {"gain": torch.ones(2)})
+    for gain in [torch.zeros(1).expand(2), torch.zeros(2).to_sparse()]:
+        model.register_buffer("gain", gain)
+        weight = model.weight.clone()
+        with pytest.raises(ValueError, match='"gain" is sparse or expanded'):
+            polytrace.load_weights(model, path)
+        assert torch.equal(model.weight, weight)
+
+    model.gain = torch.zeros(2)
+    model.register_state_dict_post_hook(
+        lambda _, state, *rest: state.update(bias=model.bias.half())
+    )
+    assert "'bias' in the model's state_dict is not one of" in refusal(model, path)
+
+
 def test_keys_that_do_not_fit_give_one_short_message(vae, blank, saved):
     weights = {k: v for k, v in as_original(vae.state_dict()).items() if "decoder.up.0" not in k}
     weights |= {f"decoder.up.9.block.{i}.conv1.bias": torch.zeros(1) for i in range(5)}
