@@ -75,8 +75,9 @@ def memory(workloads: Workloads) -> Lines:
             yield workload.title
             yield peak(f"at a side of {workload.memory_side}", wrapped, eager, workload)
         if workload.tours_sizes:
-            peaks = fresh_process("off", name, "polytrace", "tour")
-            late, early = peaks["200"], peaks["100"]
-            detail = f"{late / 2**20:.0f} MiB against {early / 2**20:.0f} MiB"
             yield workload.title
-            yield Figure("after 200 sizes, over that after 100", late / early, detail)
+            for engine in ("eager", "polytrace"):
+                peaks = fresh_process("off", name, engine, "tour")
+                late, early = peaks["200"], peaks["100"]
+                detail = f"{late / 2**20:.0f} MiB against {early / 2**20:.0f} MiB"
+                yield Figure(f"{engine} after 200 sizes, over after 100", late / early, detail)

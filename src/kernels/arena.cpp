@@ -5,15 +5,22 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "kernels/cpu/page_pool.h"
 #include "kernels/cpu/scratch.h"
 
 namespace polytrace::kernels {
 namespace {
 
+size_t machine_bytes() {
+  static const size_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return bytes;
+}
+
 // As large as the machine's memory, and never destroyed: tensors may be freed during exit.
 cpu::PagePool& pool() {
-  static auto* const instance = new cpu::PagePool(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  static auto* const instance = new cpu::PagePool(machine_bytes());
   return *instance;
 }
 
@@ -52,7 +59,7 @@ bool lives_in_arena(const at::Tensor& tensor) {
          pool().contains(tensor.storage().data());
 }
 
-void trim_arena(size_t kept_bytes) { pool().trim(kept_bytes); }
+void trim_arena(size_t kept_bytes) { pool().trim(std::min(kept_bytes, machine_bytes() / 16)); }
 
 size_t arena_resident_bytes() { return pool().resident_bytes(); }
 

@@ -10,7 +10,8 @@ at::Tensor arena_empty(at::IntArrayRef sizes, at::IntArrayRef strides);
 
 bool lives_in_arena(const at::Tensor& tensor);
 
-// Hands unused pages back to the system, all but the first `kept_bytes`. Cheap when there are none.
+// Hands unused pages back to the system, all but the first `kept_bytes` or a sixteenth of the
+// machine's memory, whichever is less. Cheap when there are none.
 void trim_arena(size_t kept_bytes);
 
 // The bytes that the arena has touched and not handed back.

@@ -16,7 +16,7 @@ inline constexpr size_t kCudaGraphs = 16;
 inline constexpr double kCudaGraphShareOfMemory = 0.125;  // of each device
 
 // Shared by the whole process.
-inline constexpr size_t kIdleArenaBytes = size_t{512} << 20;
+inline constexpr size_t kIdleArenaBytes = size_t{2} << 30;
 inline constexpr size_t kArenaBytesWhileWatching = size_t{16} << 20;
 
 inline constexpr size_t kCallFamilies = 64;
