@@ -37,15 +37,21 @@ class ClassMethod:
     def __init__(self, model: object, name: str) -> None:
         self.model, self.name = model, name
 
-    def bound(self) -> Callable[..., Any]:
+    def _unbound(self) -> Any:
         cls = type(self.model)
         for ancestor in cls.__mro__:
             if self.name in ancestor.__dict__:
-                found = ancestor.__dict__[self.name]
-                return found.__get__(self.model, cls) if hasattr(found, "__get__") else found  # type: ignore[no-any-return]
+                return ancestor.__dict__[self.name]
         raise AttributeError(f"{cls.__name__} has no method {self.name}")
 
+    def bound(self) -> Callable[..., Any]:
+        found = self._unbound()
+        return found.__get__(self.model, type(self.model)) if hasattr(found, "__get__") else found  # type: ignore[no-any-return]
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = self._unbound()
+        if inspect.isfunction(found):  # PyTorch 2.11's compiler cannot trace the binding of one
+            return found(self.model, *args, **kwargs)
         return self.bound()(*args, **kwargs)
 
 
