@@ -35,6 +35,7 @@ function(polytrace_unity target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
+include(cmake/Layers.cmake)
 add_subdirectory(guards)
 add_subdirectory(src)
 add_subdirectory(tools/cli)

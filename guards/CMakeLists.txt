@@ -13,3 +13,4 @@ add_library(
   simplify.cpp)
 # A fused multiply-add would round differently from Python.
 target_compile_options(polytrace_guards PRIVATE -ffp-contract=off)
+set_target_properties(polytrace_guards PROPERTIES VISIBLE_FOLDERS guards)

@@ -1,43 +1,42 @@
-add_subdirectory(graph)
-add_subdirectory(kernels)
-add_subdirectory(log)
-add_subdirectory(passes)
-add_subdirectory(store)
-add_subdirectory(torchscript)
-add_subdirectory(trace)
+find_package(nlohmann_json 3.9 REQUIRED)
 
-add_library(
-  polytrace SHARED
-  api/engine.cpp
-  api/module_state.cpp
-  api/source_line.cpp
-  api/studies.cpp
-  api/torchscript.cpp
-  api/value_tree.cpp
-  replay/capturable.cpp
-  replay/captured.cpp
-  replay/graph_cache.cpp
-  replay/journal.cpp
-  replay/plan.cpp
-  runtime/cache.cpp
-  runtime/coverage.cpp
-  runtime/function.cpp
-  runtime/keys.cpp
-  runtime/learn.cpp
-  runtime/report.cpp
-  runtime/schedule.cpp
-  runtime/verify.cpp)
-polytrace_unity(polytrace)
+# Without libtorch.
+add_subdirectory(log)
+add_subdirectory(graph)
+add_subdirectory(store)
+
+polytrace_layer(rules SEPARATELY USES guards LIBRARIES Libtorch::Libtorch)
+polytrace_layer(ir USES rules)
+polytrace_layer(trace USES ir graph log)
+add_subdirectory(backends/cpu)
+add_subdirectory(backends/cuda)
+polytrace_layer(distributed USES ir cpu graph log)
+polytrace_layer(passes USES trace cpu cuda)
+polytrace_layer(replay USES passes)
+polytrace_layer(runtime USES replay distributed store)
+polytrace_layer(torchscript USES runtime)
+polytrace_layer(checkpoint LIBRARIES Libtorch::Libtorch nlohmann_json::nlohmann_json)
+polytrace_layer(api USES torchscript)
+
+add_library(polytrace SHARED)
 add_library(polytrace::polytrace ALIAS polytrace)
 target_compile_features(polytrace PUBLIC cxx_std_20)
 target_include_directories(polytrace PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(
   polytrace
   PUBLIC Libtorch::Libtorch
-  PRIVATE polytrace_torchscript polytrace_trace polytrace_passes polytrace_kernels polytrace_store
-          polytrace_cuda_operators)
-if(TARGET polytrace_cuda)
-  add_dependencies(polytrace polytrace_cuda)
+  PRIVATE polytrace_api
+          polytrace_checkpoint
+          polytrace_cuda
+          polytrace_distributed
+          polytrace_ir
+          polytrace_passes
+          polytrace_replay
+          polytrace_runtime
+          polytrace_torchscript
+          polytrace_trace)
+if(TARGET polytrace_cuda_library)
+  add_dependencies(polytrace polytrace_cuda_library)
 endif()
 
 # GCC's libbacktrace gives the lines of guards in C++ models. Without it they name the wrap call.
@@ -51,6 +50,3 @@ if(BACKTRACE_LIBRARY AND BACKTRACE_HEADER)
              "POLYTRACE_SOURCE_FOLDER=\"${PROJECT_SOURCE_DIR}/src/\""
              "POLYTRACE_GUARDS_FOLDER=\"${PROJECT_SOURCE_DIR}/guards/\"")
 endif()
-
-# Adds its own sources to the library.
-add_subdirectory(weights)

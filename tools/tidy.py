@@ -74,7 +74,7 @@ def main() -> int:
     covered = {path for unit in units for path in (unit.source, *unit.inputs)}
     sources = [path.resolve() for path in arguments.files if path.suffix == ".cpp"]
     # The CUDA library is the one part that a build may leave out for want of its headers.
-    covered.add(ROOT / "src/kernels/cuda/library.cpp")
+    covered.add(ROOT / "src/backends/cuda/library.cpp")
     units += [Unit(source) for source in sources if source not in covered]
 
     version = output_of(arguments.clang_tidy, "--version").partition("Host CPU")[0]

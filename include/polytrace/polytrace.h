@@ -19,7 +19,7 @@
 #include <tuple>
 #include <utility>
 
-#include "polytrace/engine.h"
+#include "polytrace/native_function.h"
 #include "polytrace/options.h"
 
 namespace polytrace {
@@ -30,22 +30,22 @@ class Wrapped {
  public:
   Wrapped(Callable callable, detail::Model model, Options options)
       : callable_(std::make_shared<Callable>(std::move(callable))),
-        engine_(std::move(model), std::move(options)) {}
+        function_(std::move(model), std::move(options)) {}
 
   template <class... Arguments>
   auto operator()(const Arguments&... arguments) const {
     using Result = std::decay_t<std::invoke_result_t<Callable&, const Arguments&...>>;
     static_assert(!std::is_void_v<Result>, "a wrapped model must return its result");
     const detail::Invocation call = invocation(arguments...);
-    return engine_.call(call.arguments, *call.types, call.body).template to<Result>();
+    return function_.call(call.arguments, *call.types, call.body).template to<Result>();
   }
 
-  Stats stats() const { return engine_.stats(); }
+  Stats stats() const { return function_.stats(); }
   // Each specialization with its guards and hits, and the reason for each recording and fallback.
-  std::string explain() const { return engine_.explain(); }
+  std::string explain() const { return function_.explain(); }
 
   // These two are for polytrace/torchscript.h.
-  const detail::Engine& engine() const { return engine_; }
+  const detail::NativeFunction& native() const { return function_; }
   template <class... Arguments>
   detail::Invocation invocation(const Arguments&... arguments) const {
     using Tuple = std::tuple<detail::Stored<Arguments>...>;
@@ -56,7 +56,7 @@ class Wrapped {
 
  private:
   std::shared_ptr<Callable> callable_;
-  detail::Engine engine_;
+  detail::NativeFunction function_;
 };
 
 // One method of a torch::nn module, such as `&AutoencoderImpl::decode`. The module's parameters,

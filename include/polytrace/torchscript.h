@@ -24,10 +24,10 @@ namespace polytrace {
 struct Method {
   template <class Callable>
   Method(std::string name, const Wrapped<Callable>& model)
-      : name(std::move(name)), engine(model.engine()) {}
+      : name(std::move(name)), native(model.native()) {}
 
   std::string name;
-  detail::Engine engine;
+  detail::NativeFunction native;
 };
 
 namespace detail {
@@ -42,8 +42,8 @@ Invoker invoker(const Wrapped<Callable>& model, Inputs inputs) {
   };
 }
 
-std::vector<Hole> warm(const Engine& engine, const Invoker& invoker, const std::vector<Size>& sizes,
-                       bool for_export);
+std::vector<Hole> warm(const NativeFunction& native, const Invoker& invoker,
+                       const std::vector<Size>& sizes, bool for_export);
 CheckReport check(const Invoker& invoker, const std::vector<Size>& sizes);
 
 }  // namespace detail
@@ -52,7 +52,7 @@ CheckReport check(const Invoker& invoker, const std::vector<Size>& sizes);
 template <class Callable, class Inputs>
 std::vector<Hole> warm(const Wrapped<Callable>& model, Inputs inputs,
                        const std::vector<Size>& sizes) {
-  return detail::warm(model.engine(), detail::invoker(model, std::move(inputs)), sizes,
+  return detail::warm(model.native(), detail::invoker(model, std::move(inputs)), sizes,
                       /*for_export=*/false);
 }
 
@@ -68,7 +68,7 @@ void export_model(const Wrapped<Callable>& model, const std::filesystem::path& p
 template <class Callable, class Inputs>
 void export_model(const Wrapped<Callable>& model, const std::filesystem::path& path, Inputs inputs,
                   const std::vector<Size>& sizes) {
-  detail::warm(model.engine(), detail::invoker(model, std::move(inputs)), sizes,
+  detail::warm(model.native(), detail::invoker(model, std::move(inputs)), sizes,
                /*for_export=*/true);
   export_model(model, path);
 }
@@ -77,7 +77,7 @@ void export_model(const Wrapped<Callable>& model, const std::filesystem::path& p
 // that `wrap` takes. It runs only in forked processes.
 template <class Model, class Inputs>
 CheckReport check(const Model& model, Inputs inputs, const std::vector<Size>& sizes) {
-  if constexpr (requires { model.engine(); }) {
+  if constexpr (requires { model.native(); }) {
     return detail::check(detail::invoker(model, std::move(inputs)), sizes);
   } else {
     return check(wrap(model), std::move(inputs), sizes);
@@ -98,12 +98,12 @@ class Loaded {
   // The mean and the log-variance.
   std::tuple<at::Tensor, at::Tensor> encode(const at::Tensor& image) const;
 
-  Stats stats() const { return engine_.stats(); }
-  std::string explain() const { return engine_.explain(); }
+  Stats stats() const { return function_.stats(); }
+  std::string explain() const { return function_.explain(); }
 
  private:
   c10::IValue module_;
-  detail::Engine engine_;
+  detail::NativeFunction function_;
 };
 
 // The disk cache is off unless `options` names a folder.

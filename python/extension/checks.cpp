@@ -40,7 +40,7 @@ bool is_private_twin(PyObject* fresh, PyObject* known) {
 bool holds_stand_in(PyObject* object, int depth) {
   if (object == nullptr) return false;
   if (is_tensor(object)) return trace::Proxy::of(tensor_in(object)) != nullptr;
-  if (const auto number = number_in(object)) return !trace::number_in(*number);
+  if (const auto number = number_in(object)) return !ir::number_in(*number);
   // Looking into a function would give it a dict, which is a change.
   if (depth == 0 || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object))
     return false;
@@ -115,7 +115,7 @@ void Checks::add_list(PyObject* list, Label label) {
 void Checks::add_tensor(PyObject* object, Label label) {
   const at::Tensor& tensor = tensor_in(object);
   tensors_.push_back({object, tensor.unsafeGetTensorImpl(), tensor.storage().getWeakStorageImpl(),
-                      tensor.storage_offset(), trace::Metadata::of(tensor), label});
+                      tensor.storage_offset(), ir::Metadata::of(tensor), label});
 }
 
 PyObject* Checks::add_reading(PyObject* object, Reader read, Label label) {
@@ -227,7 +227,7 @@ std::optional<Label> Checks::first_change() {
   return change;
 }
 
-void Checks::forgive() {
+void Checks::drop_changed() {
   for_each_kind([&](auto& checks) {
     std::decay_t<decltype(checks)> unchanged;
     for (auto& check : std::decay_t<decltype(checks)>(checks)) {

@@ -50,7 +50,7 @@ class Checks {
   // Puts back what can be: fields, names, dicts and lists.
   void restore();
   // Stops checking whatever has changed.
-  void forgive();
+  void drop_changed();
 
  private:
   struct Span {
@@ -90,7 +90,7 @@ class Checks {
     const c10::TensorImpl* impl;
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     int64_t offset;
-    trace::Metadata metadata;
+    ir::Metadata metadata;
     Label label;
   };
   struct Reading {

@@ -60,10 +60,10 @@ void Engine::drop(const std::shared_ptr<Snapshot>& snapshot) {
 }
 
 void Engine::give_up(const std::shared_ptr<Snapshot>& snapshot) {
-  // Forgiving would weaken the checks that a binding or another thread's call relies on.
+  // Dropping them would weaken the checks that a binding or another thread's call relies on.
   if (unbound_ != snapshot || snapshot.use_count() > 2) return;
   unbound_ = nullptr;
-  snapshot->checks.forgive();
+  snapshot->checks.drop_changed();
   const auto outdated = std::exchange(given_up_, snapshot);
 }
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "api/studies.h"
+#include "api/warming.h"
 #include "arguments.h"
 #include "bytecode.h"
 #include "result.h"
@@ -181,29 +181,29 @@ py::object call_under_tracer(Engine& engine, const py::object& arguments) {
     return invoke(engine.target, arguments);
   }
   std::unique_ptr<PythonCall> call;
-  runtime::Study study;
+  runtime::WatchResult watched;
   torchscript::without_tracing([&] {
-    study = api::settle([&] {
+    watched = api::settle([&] {
       call = std::make_unique<PythonCall>(engine, arguments);
-      return engine.function.study(*call);
+      return engine.function.force_watch(*call);
     });
   });
   const std::string& name = engine.function.name();
-  if (study.refusal) {
-    throw FallbackError(name + " cannot be traced with guards because " + study.refusal->text() +
+  if (watched.refusal) {
+    throw FallbackError(name + " cannot be traced with guards because " + watched.refusal->text() +
                         ". Unwrap it for a plain trace");
   }
-  torchscript::trace_call(api::method_of("guarded", name, {&study.lesson.coverage, 1}),
-                          *study.lesson.derivation, call->input_tensors(),
+  torchscript::trace_call(api::method_of("guarded", name, {&watched.update.branch_set, 1}),
+                          *watched.update.derivation, call->input_tensors(),
                           call->outcome(/*to_keep=*/false).outputs);
   return std::move(call->result);
 }
 
 }  // namespace
 
-runtime::Study study_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
+runtime::WatchResult watch_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
   PythonCall call(engine, py::make_tuple(args, kwargs));
-  return engine.function.study(call);
+  return engine.function.force_watch(call);
 }
 
 py::object make_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {

@@ -7,6 +7,6 @@ namespace polytrace::python {
 
 py::object make_call(Engine& engine, const py::tuple& args, const py::dict& kwargs);
 // Watches the call whatever is known of it, and drops its result.
-runtime::Study study_call(Engine& engine, const py::tuple& args, const py::dict& kwargs);
+runtime::WatchResult watch_call(Engine& engine, const py::tuple& args, const py::dict& kwargs);
 
 }  // namespace polytrace::python

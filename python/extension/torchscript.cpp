@@ -2,7 +2,7 @@
 
 #include <pybind11/stl.h>
 
-#include "api/studies.h"
+#include "api/warming.h"
 #include "engine.h"
 #include "polytrace/torchscript.h"
 #include "python_call.h"
@@ -17,9 +17,9 @@ namespace {
 using torchscript::Tensors;
 
 // `inputs(height, width)` returns `(args, kwargs)`.
-runtime::Study study_at(Engine& engine, const py::function& inputs, Size size) {
+runtime::WatchResult watch_at(Engine& engine, const py::function& inputs, Size size) {
   const py::tuple call = inputs(size.first, size.second);
-  return study_call(engine, call[0], call[1]);
+  return watch_call(engine, call[0], call[1]);
 }
 
 std::vector<size_t> outputs_to_export(const runtime::Recipe& recipe, bool is_encoder) {
@@ -42,11 +42,11 @@ void export_engines(const std::vector<std::pair<std::string, Engine*>>& engines,
   std::vector<torchscript::Method> methods;
   for (const auto& [name, engine] : engines) {
     const auto snapshot = engine->find_snapshot();
-    const auto coverages =
-        engine->function.coverages(snapshot ? snapshot->id : runtime::kUnknownState);
+    const auto branch_sets =
+        engine->function.branch_sets(snapshot ? snapshot->id : runtime::kUnknownState);
     const bool is_last_chance = methods.empty() && engine == engines.back().second;
-    if (coverages.empty() && !is_last_chance) continue;
-    methods.push_back(api::method_of(name, engine->function.name(), coverages));
+    if (branch_sets.empty() && !is_last_chance) continue;
+    methods.push_back(api::method_of(name, engine->function.name(), branch_sets));
     methods.back().select = [is_encoder = name == "encode"](const runtime::Recipe& recipe) {
       return outputs_to_export(recipe, is_encoder);
     };
@@ -75,8 +75,9 @@ py::tuple check_model(const py::function& example, Engine* engine, const py::fun
   };
   if (engine != nullptr) {
     subject.branch_between = [&](Size first, Size second) {
-      const runtime::Study origin = api::settle([&] { return study_at(*engine, inputs, first); });
-      return api::branch_between(origin, study_at(*engine, inputs, second));
+      const runtime::WatchResult origin =
+          api::settle([&] { return watch_at(*engine, inputs, first); });
+      return api::branch_between(origin, watch_at(*engine, inputs, second));
     };
   }
   subject.fork = [] {
@@ -95,7 +96,7 @@ void bind_torchscript(py::module_& module) {
   module.def("warm", [](Engine& engine, const py::function& inputs, const std::vector<Size>& sizes,
                         bool for_export) {
     const auto holes = api::warm(
-        engine.function.name(), sizes, [&](Size size) { return study_at(engine, inputs, size); },
+        engine.function.name(), sizes, [&](Size size) { return watch_at(engine, inputs, size); },
         for_export);
     py::dict reasons;
     for (const Hole& hole : holes) reasons[py::cast(hole.size)] = hole.reason;

@@ -159,15 +159,15 @@ Tree TreeReader::read_container(PyObject* object) {
     contents.items = {or_none(function.func_defaults), or_none(function.func_kwdefaults),
                       or_none(function.func_closure)};
   } else if (PyMethod_Check(object)) {
-    tree.kind = Kind::Call;
+    tree.kind = Kind::Constructed;
     contents.items = {borrow(PyMethod_GET_FUNCTION(object)), borrow(PyMethod_GET_SELF(object))};
   } else if (PySlice_Check(object)) {
     const auto& slice = *reinterpret_cast<PySliceObject*>(object);
-    tree.kind = Kind::Call;
+    tree.kind = Kind::Constructed;
     contents.items = {borrow(slice.start), borrow(slice.stop), borrow(slice.step)};
   } else if (policy::is_partial(object)) {
     const py::handle partial = object;
-    tree.kind = Kind::Call;
+    tree.kind = Kind::Constructed;
     contents = contents_of(object);
     contents.items = {partial.attr("func"), partial.attr("args"), partial.attr("keywords")};
     PyObject* callee = contents.items[0].ptr();

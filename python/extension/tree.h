@@ -17,13 +17,13 @@ namespace polytrace::python {
 // Holds no references: whoever made it keeps `object` alive.
 struct Tree {
   enum class Kind : uint8_t {
-    Constant,  // `object` itself
-    Leaf,      // a tensor, or in a result a number too, numbered `index`
-    Repeat,    // the container numbered `index`, met before
-    Tuple,     // from here on, `object` is the class
-    Mutable,   // a list, set, dict, cell or plain object, numbered `index`
-    Function,  // numbered `index`; its items are its code, globals, defaults and closure
-    Call,      // made by calling the class on its items: a method, a slice or a partial
+    Constant,     // `object` itself
+    Leaf,         // a tensor, or in a result a number too, numbered `index`
+    Repeat,       // the container numbered `index`, met before
+    Tuple,        // from here on, `object` is the class
+    Mutable,      // a list, set, dict, cell or plain object, numbered `index`
+    Function,     // numbered `index`; its items are its code, globals, defaults and closure
+    Constructed,  // made by calling the class on its items: a method, a slice or a partial
   };
 
   Kind kind = Kind::Constant;

@@ -4,9 +4,9 @@
 
 #include <system_error>
 
+#include "checkpoint/load.h"
+#include "checkpoint/names.h"
 #include "torch_objects.h"
-#include "weights/load.h"
-#include "weights/names.h"
 
 namespace polytrace::python {
 namespace {
@@ -15,7 +15,7 @@ using Cuts = std::vector<std::array<int64_t, 3>>;
 
 void fill_tensors(const std::vector<std::tuple<std::string, py::object, Cuts>>& tensors,
                   const py::bytes& path) {
-  std::vector<weights::Target> targets;
+  std::vector<checkpoint::Target> targets;
   for (const auto& [name, tensor, cuts] : tensors) {
     targets.push_back({name, tensor_in(tensor.ptr())});
     for (const auto& [axis, index, count] : cuts)
@@ -24,7 +24,7 @@ void fill_tensors(const std::vector<std::tuple<std::string, py::object, Cuts>>& 
   try {
     const std::string file = path;
     const py::gil_scoped_release released;
-    weights::load(targets, file);
+    checkpoint::load(targets, file);
   } catch (const std::system_error& error) {
     errno = error.code().value();
     PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AS_STRING(path.ptr()));
@@ -34,7 +34,7 @@ void fill_tensors(const std::vector<std::tuple<std::string, py::object, Cuts>>& 
 
 py::list match_names(const std::vector<std::string>& model_names,
                      const std::vector<std::string>& names) {
-  const weights::NameIndex index(model_names);
+  const checkpoint::NameIndex index(model_names);
   py::list matches;
   for (const std::string& name : names) {
     if (const auto match = index.find(name)) {

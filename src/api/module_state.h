@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "polytrace/engine.h"
+#include "polytrace/native_function.h"
 
 namespace polytrace::api {
 

@@ -3,8 +3,8 @@
 #include <c10/core/GradMode.h>
 #include <unistd.h>
 
-#include "api/studies.h"
 #include "api/value_tree.h"
+#include "api/warming.h"
 #include "api/wrapping.h"
 #include "torchscript/check.h"
 #include "torchscript/lowering.h"
@@ -39,11 +39,11 @@ Options without_disk_by_default(Options options) {
 
 namespace detail {
 
-std::vector<Hole> warm(const Engine& engine, const Invoker& invoker, const std::vector<Size>& sizes,
-                       bool for_export) {
+std::vector<Hole> warm(const NativeFunction& native, const Invoker& invoker,
+                       const std::vector<Size>& sizes, bool for_export) {
   return api::warm(
-      function_of(engine).name(), sizes,
-      [&](Size size) { return study(engine, std::apply(invoker, size)); }, for_export);
+      function_of(native).name(), sizes,
+      [&](Size size) { return force_watch(native, std::apply(invoker, size)); }, for_export);
 }
 
 CheckReport check(const Invoker& invoker, const std::vector<Size>& sizes) {
@@ -56,9 +56,9 @@ CheckReport check(const Invoker& invoker, const std::vector<Size>& sizes) {
                                 }};
   };
   const auto branch_between = [&](Size first, Size second) {
-    const Engine engine({}, without_disk_by_default({}));
-    const runtime::Study origin = study(engine, std::apply(invoker, first));
-    return api::branch_between(origin, study(engine, std::apply(invoker, second)));
+    const NativeFunction native({}, without_disk_by_default({}));
+    const runtime::WatchResult origin = force_watch(native, std::apply(invoker, first));
+    return api::branch_between(origin, force_watch(native, std::apply(invoker, second)));
   };
   const auto fork_plain = [] {
     const int child = fork();
@@ -72,24 +72,24 @@ CheckReport check(const Invoker& invoker, const std::vector<Size>& sizes) {
 
 void export_model(const std::vector<Method>& methods, const std::filesystem::path& path) {
   std::vector<torchscript::Method> lowered;
-  for (const auto& [name, engine] : methods) {
-    const runtime::Function& function = detail::function_of(engine);
+  for (const auto& [name, native] : methods) {
+    const runtime::Function& function = detail::function_of(native);
     lowered.push_back(
-        api::method_of(name, function.name(), function.coverages(detail::present_state(engine))));
+        api::method_of(name, function.name(), function.branch_sets(detail::present_state(native))));
   }
   torchscript::export_file(lowered, path);
 }
 
 Loaded::Loaded(c10::IValue module, Options options)
     : module_(std::move(module)),
-      engine_({{}, module_, {}}, without_disk_by_default(std::move(options))) {
+      function_({{}, module_, {}}, without_disk_by_default(std::move(options))) {
   // TorchScript's interpreter reads sizes as plain numbers, so each one is recorded for itself.
-  detail::function_of(engine_).expect_many_sizes();
+  detail::function_of(function_).expect_many_sizes();
 }
 
 c10::IValue Loaded::run(const std::string& method, const std::vector<at::Tensor>& inputs) const {
   const c10::NoGradGuard no_grad;
-  return engine_.call(std::tuple(method, inputs), typeid(Loaded), [&](const c10::IValue& call) {
+  return function_.call(std::tuple(method, inputs), typeid(Loaded), [&](const c10::IValue& call) {
     return torchscript::run_method(module_, method,
                                    call.toTupleRef().elements()[1].toListRef().vec());
   });

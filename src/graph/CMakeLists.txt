@@ -1,3 +1,2 @@
-add_library(polytrace_graph STATIC graph.cpp hasher.cpp specialization.cpp)
+polytrace_layer(graph SEPARATELY USES guards)
 target_include_directories(polytrace_graph SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
-target_link_libraries(polytrace_graph PUBLIC polytrace_guards)

@@ -1,3 +1,3 @@
 find_package(spdlog REQUIRED)
-add_library(polytrace_log STATIC log.cpp)
+polytrace_layer(log SEPARATELY)
 target_link_libraries(polytrace_log PRIVATE spdlog::spdlog)

@@ -32,7 +32,7 @@ int accept_any_layout(Tape& tape) {
     for (size_t i = 0; i < 3 && is(node, "aten::scaled_dot_product_attention"); ++i) {
       const ValueId id = node.arguments[i].value();
       if (analysis.keeps_layout(id) || tape.values[id].strides.back() != 1) continue;
-      const Argument dense = Argument::of_value(add_value(tape, trace::Metadata(tape.values[id])));
+      const Argument dense = Argument::of_value(add_value(tape, ir::Metadata(tape.values[id])));
       nodes.push_back({find_operator("polytrace::dense_rows"), {node.arguments[i]}, {dense}});
       nodes.back().modes = node.modes;
       node.arguments[i] = dense;

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "rules/shape_rules.h"
 #include "trace/proxy.h"
-#include "trace/rules/shape_rules.h"
 
 namespace polytrace::passes {
 
-using trace::for_each_value;
-using Origin = trace::Value::Origin;
+using ir::for_each_value;
+using Origin = ir::Value::Origin;
 
 Analysis::Analysis(Tape& tape)
     : tape_(tape),
@@ -39,7 +39,7 @@ Analysis::Analysis(Tape& tape)
   });
   for (int index = static_cast<int>(tape.nodes.size()) - 1; index >= 0; --index) {
     const Node& node = tape.nodes[index];
-    bool needs_layout = !is_own_kernel(node) && !trace::ignores_layout(node.op.schema());
+    bool needs_layout = !is_own_kernel(node) && !rules::ignores_layout(node.op.schema());
     for_each_value(node.results, [&](ValueId id) {
       producer_[id] = index;
       // A copy cannot give back strides with gaps or overlaps, so its arguments have to.
@@ -54,7 +54,7 @@ Analysis::Analysis(Tape& tape)
 
 Node* Analysis::absorbable(const Argument& argument, const Node& consumer) const {
   const ValueId id = argument.value();
-  if (id == trace::kNoValue || uses_[id] != 1 || producer_[id] < 0 || keeps_layout(id)) {
+  if (id == ir::kNoValue || uses_[id] != 1 || producer_[id] < 0 || keeps_layout(id)) {
     return nullptr;
   }
   Node& producer = tape_.nodes[producer_[id]];
@@ -88,9 +88,9 @@ bool is_own_kernel(const Node& node) {
   return node.op.operator_name().name.starts_with("polytrace::");
 }
 
-bool is_foreign(const Node& node) { return node.random && !trace::is_aten(node.op); }
+bool is_foreign(const Node& node) { return node.random && !ir::is_aten(node.op); }
 
-bool is_dense(const trace::Metadata& metadata) {
+bool is_dense(const ir::Metadata& metadata) {
   return trace::LayoutRead{0, trace::LayoutRead::Question::IsDense, {}, true}.holds_for(metadata);
 }
 
@@ -98,7 +98,7 @@ bool suits_own_kernels(const Tape& tape, const Node& node) {
   constexpr c10::DispatchKeySet kLazy{c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor};
   bool suits = true;
   const auto check = [&](ValueId id) {
-    const trace::Value& value = tape.values[id];
+    const ir::Value& value = tape.values[id];
     suits = suits && value.dtype == at::kFloat && value.device.is_cpu() &&
             !value.keys.has_any(kLazy) && c10::multiply_integers(value.sizes) > 0;
   };
@@ -109,7 +109,7 @@ bool suits_own_kernels(const Tape& tape, const Node& node) {
 
 bool is_number(const Argument& argument, double number) {
   if (argument.kind != Argument::Kind::Constant) return false;
-  const auto held = trace::number_in(argument.constant);
+  const auto held = ir::number_in(argument.constant);
   return held &&
          std::visit([&](auto value) { return static_cast<double>(value) == number; }, *held);
 }
@@ -124,7 +124,7 @@ c10::OperatorHandle find_operator(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
 }
 
-ValueId add_value(Tape& tape, const trace::Metadata& model) {
+ValueId add_value(Tape& tape, const ir::Metadata& model) {
   const auto id = static_cast<ValueId>(tape.values.size());
   tape.values.push_back({model, Origin::Result, id, {}});
   return id;
@@ -133,7 +133,7 @@ ValueId add_value(Tape& tape, const trace::Metadata& model) {
 void redirect(std::span<Argument> arguments, std::span<const ValueId> target) {
   for (Argument& argument : arguments) {
     for (ValueId& id : argument.values) {
-      if (id != trace::kNoValue) id = target[id];
+      if (id != ir::kNoValue) id = target[id];
     }
   }
 }

@@ -8,10 +8,10 @@
 
 namespace polytrace::passes {
 
-using trace::Argument;
-using trace::Node;
+using ir::Argument;
+using ir::Node;
+using ir::ValueId;
 using trace::Tape;
-using trace::ValueId;
 
 class Analysis {
  public:
@@ -48,7 +48,7 @@ bool is_own_kernel(const Node& node);
 // The model's own call of an operator outside ATen, which may do anything, such as communicate.
 bool is_foreign(const Node& node);
 // Its elements fill its memory, in some order.
-bool is_dense(const trace::Metadata& metadata);
+bool is_dense(const ir::Metadata& metadata);
 // Every tensor that it takes or makes is a float32 one on the CPU that is not empty.
 bool suits_own_kernels(const Tape& tape, const Node& node);
 // The constant is this int or float, wrapped in a tensor or not.
@@ -57,7 +57,7 @@ bool is_none(const Argument& argument);
 
 c10::OperatorHandle find_operator(const char* name);
 // Adds a value like `model` that has memory of its own.
-ValueId add_value(Tape& tape, const trace::Metadata& model);
+ValueId add_value(Tape& tape, const ir::Metadata& model);
 // Sends every use of value `i` to `target[i]`.
 void redirect(std::span<Argument> arguments, std::span<const ValueId> target);
 

@@ -2,26 +2,26 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/backend.h"
+#include "backends/cuda/backend.h"
 
 namespace polytrace::passes {
 
 bool suits_cuda_kernels(const Tape& tape, const Node& node) {
   constexpr c10::DispatchKeySet kLazy{c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor};
-  const trace::Value* first = nullptr;
-  bool suits = tape.modes[node.modes].autocast == decltype(trace::Modes::autocast){};
+  const ir::Value* first = nullptr;
+  bool suits = tape.modes[node.modes].autocast == decltype(ir::Modes::autocast){};
   const auto check = [&](ValueId id) {
-    const trace::Value& value = tape.values[id];
+    const ir::Value& value = tape.values[id];
     if (first == nullptr) first = &value;
     suits = suits && value.dtype == first->dtype && value.device == first->device &&
             !value.keys.has_any(kLazy) && c10::multiply_integers(value.sizes) > 0;
   };
-  trace::for_each_value(node.arguments, check);
-  trace::for_each_value(node.results, check);
+  ir::for_each_value(node.arguments, check);
+  ir::for_each_value(node.results, check);
   return suits && first != nullptr &&
          (first->dtype == at::kHalf || first->dtype == at::kBFloat16 ||
           first->dtype == at::kFloat) &&
-         kernels::cuda::backend_for(first->device) != nullptr;
+         cuda::backend_for(first->device) != nullptr;
 }
 
 bool is_all(const Argument& list, int64_t number) {

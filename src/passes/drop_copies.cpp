@@ -11,10 +11,10 @@ bool only_copies(const Tape& tape, const Node& node, Suits suits) {
   const bool by_one = (is(node, "aten::div.Tensor") || is(node, "aten::mul.Tensor") ||
                        is(node, "aten::div.Scalar") || is(node, "aten::mul.Scalar")) &&
                       is_number(node.arguments[1], 1);
-  if ((!by_one && !is(node, "aten::contiguous")) || node.arguments[0].value() == trace::kNoValue) {
+  if ((!by_one && !is(node, "aten::contiguous")) || node.arguments[0].value() == ir::kNoValue) {
     return false;
   }
-  const trace::Value& source = tape.values[node.arguments[0].value()];
+  const ir::Value& source = tape.values[node.arguments[0].value()];
   if (source.dtype != tape.values[node.results[0].value()].dtype || source.dtype == at::kBool ||
       c10::isComplexType(source.dtype) || !is_dense(source)) {
     return false;

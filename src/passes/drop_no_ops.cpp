@@ -6,8 +6,8 @@ namespace polytrace::passes {
 
 int drop_no_ops(Tape& tape) {
   return static_cast<int>(std::erase_if(tape.nodes, [](const Node& node) {
-    return !node.has_effect() && trace::is_aten(node.op) && node.results.size() == 1 &&
-           !node.arguments.empty() && node.results[0].value() != trace::kNoValue &&
+    return !node.has_effect() && ir::is_aten(node.op) && node.results.size() == 1 &&
+           !node.arguments.empty() && node.results[0].value() != ir::kNoValue &&
            node.results[0].value() == node.arguments[0].value();
   }));
 }

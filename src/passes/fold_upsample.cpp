@@ -3,7 +3,7 @@
 
 #include "passes/cuda_nodes.h"
 #include "passes/passes.h"
-#include "passes/touchy_values.h"
+#include "passes/rounding_sensitive.h"
 
 namespace polytrace::passes {
 namespace {
@@ -49,18 +49,18 @@ int fold_upsample(Tape& tape) {
   return analysis.sweep();
 }
 
-// Only to 2n, where the padding needs no care. See kernels/cuda/filters.h.
+// Only to 2n, where the padding needs no care. See backends/cuda/filters.h.
 int fold_cuda_upsample(Tape& tape) {
   // With fewer, moving the larger filters would take longer than the products that are saved.
   constexpr int64_t kLeastPixels = 256;
   using namespace aten_conv;
   Analysis analysis(tape);
-  const std::vector<bool> touchy = find_touchy_values(tape);
+  const std::vector<bool> sensitive = find_rounding_sensitive(tape);
   for (Node& node : tape.nodes) {
     if (!is(node, "aten::conv2d") || !suits_cuda_kernels(tape, node)) continue;
     const std::vector<Argument> taped = node.arguments;
     const Node* up = analysis.absorbable(taped[kInput], node);
-    if (!upsamples_by_two(up) || touchy[node.results[0].value()]) continue;
+    if (!upsamples_by_two(up) || sensitive[node.results[0].value()]) continue;
     const auto& small = tape.values[up->arguments[0].value()].sizes;
     const auto& large = tape.values[up->results[0].value()].sizes;
     const auto& weight = tape.values[taped[kWeight].value()].sizes;

@@ -6,7 +6,7 @@ namespace polytrace::passes {
 namespace {
 
 // The free argument of `layer` that can take `addend`.
-std::optional<size_t> place_for(const Tape& tape, const Node& layer, const trace::Value& addend) {
+std::optional<size_t> place_for(const Tape& tape, const Node& layer, const ir::Value& addend) {
   const bool is_convolution = is(layer, "polytrace::conv2d");
   if (!is_convolution && !is(layer, "polytrace::linear")) return std::nullopt;
   const auto& sizes = tape.values[layer.results[0].value()].sizes;
@@ -26,8 +26,8 @@ int fuse_additions(Tape& tape) {
   Analysis analysis(tape);
   for (Node& node : tape.nodes) {
     if (!is(node, "aten::add.Tensor") || !is_number(node.arguments[2], 1) ||
-        node.arguments[0].value() == trace::kNoValue ||
-        node.arguments[1].value() == trace::kNoValue || !suits_own_kernels(tape, node)) {
+        node.arguments[0].value() == ir::kNoValue || node.arguments[1].value() == ir::kNoValue ||
+        !suits_own_kernels(tape, node)) {
       continue;
     }
     // The later operand first: moving the other one down would keep its input alive for longer.

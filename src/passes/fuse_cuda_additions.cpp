@@ -25,7 +25,7 @@ int fuse_cuda_additions(Tape& tape) {
     for (const size_t side : {1, 0}) {
       const Node* earlier = analysis.absorbable(node.arguments[side], node);
       const Argument addend = node.arguments[1 - side];
-      if (!is(earlier, "polytrace::cuda_add") || addend.value() == trace::kNoValue) continue;
+      if (!is(earlier, "polytrace::cuda_add") || addend.value() == ir::kNoValue) continue;
       const size_t place = cuda_place_for(tape.values[node.arguments[side].value()].sizes,
                                           tape.values[addend.value()].sizes);
       if (!is_none(earlier->arguments[place])) continue;

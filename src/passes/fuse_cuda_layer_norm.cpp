@@ -9,8 +9,8 @@ bool adds_equals(const Tape& tape, const Node& node) {
   if (!is(node, "aten::add.Tensor") || !is_number(node.arguments[2], 1)) return false;
   const ValueId a = node.arguments[0].value();
   const ValueId b = node.arguments[1].value();
-  return a != trace::kNoValue && b != trace::kNoValue &&
-         tape.values[a].sizes == tape.values[b].sizes && suits_cuda_kernels(tape, node);
+  return a != ir::kNoValue && b != ir::kNoValue && tape.values[a].sizes == tape.values[b].sizes &&
+         suits_cuda_kernels(tape, node);
 }
 
 }  // namespace
@@ -26,9 +26,9 @@ int fuse_cuda_layer_norm(Tape& tape) {
     Node* add = sum_of[input];
     // The norm moves up to the sum, so all that it reads must be there already, and stay the same.
     bool movable = add != nullptr && add->modes == node.modes && analysis.is_stable(input);
-    trace::for_each_value(std::span(node.arguments).subspan(kWeight), [&](ValueId id) {
-      movable = movable && analysis.is_stable(id) &&
-                tape.values[id].origin != trace::Value::Origin::Result;
+    ir::for_each_value(std::span(node.arguments).subspan(kWeight), [&](ValueId id) {
+      movable =
+          movable && analysis.is_stable(id) && tape.values[id].origin != ir::Value::Origin::Result;
     });
     if (!movable) continue;
     node.arguments[kInput] = add->arguments[0];

@@ -10,7 +10,7 @@ bool halves_last_dimension(const Tape& tape, const Node* split, ValueId first, V
       split->results[0].values != decltype(Argument::values){first, second}) {
     return false;
   }
-  const trace::Value& whole = tape.values[split->arguments[0].value()];
+  const ir::Value& whole = tape.values[split->arguments[0].value()];
   return tape.values[first].sizes == tape.values[second].sizes &&
          whole.sizes.back() == 2 * tape.values[first].sizes.back();
 }

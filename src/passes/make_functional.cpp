@@ -9,13 +9,13 @@ namespace {
 
 std::optional<c10::OperatorHandle> pure_twin(const Tape& tape, const Node& node) {
   const c10::OperatorName& name = node.op.operator_name();
-  if (node.random || !trace::is_aten(node.op) || !name.name.ends_with('_')) return {};
+  if (node.random || !ir::is_aten(node.op) || !name.name.ends_with('_')) return {};
   // In place, the result has the first argument's type whatever the others would promote it to.
   bool same_type = c10::isFloatingType(tape.values[node.written[0]].dtype);
-  trace::for_each_value(node.arguments, [&](ValueId id) {
+  ir::for_each_value(node.arguments, [&](ValueId id) {
     same_type = same_type && tape.values[id].dtype == tape.values[node.written[0]].dtype;
   });
-  const trace::Modes& modes = tape.modes[node.modes];
+  const ir::Modes& modes = tape.modes[node.modes];
   if (!same_type || modes.autocast != decltype(modes.autocast){}) return {};
   for (const char* pure : {"aten::add", "aten::sub", "aten::mul", "aten::div", "aten::silu",
                            "aten::relu", "aten::leaky_relu", "aten::hardtanh", "aten::clamp"}) {
@@ -34,11 +34,11 @@ int make_functional(Tape& tape) {
   std::vector<bool> has_views(tape.values.size());
   int count = 0;
   for (Node& node : tape.nodes) {
-    const ValueId original = node.written.size() == 1 ? node.written[0] : trace::kNoValue;
+    const ValueId original = node.written.size() == 1 ? node.written[0] : ir::kNoValue;
     redirect(node.arguments, renamed);
     redirect(node.results, renamed);
     for (ValueId& id : node.written) id = renamed[id];
-    trace::for_each_value(node.results, [&](ValueId id) {
+    ir::for_each_value(node.results, [&](ValueId id) {
       ValueId& storage = tape.values[id].storage;
       if (storage == id || id >= std::ssize(renamed)) return;
       if (storage < std::ssize(renamed)) {
@@ -46,9 +46,9 @@ int make_functional(Tape& tape) {
         storage = renamed[storage];
       }
     });
-    if (original == trace::kNoValue || has_views[original]) continue;
-    const trace::Value target = tape.values[original];
-    if (target.origin != trace::Value::Origin::Result || target.storage != original ||
+    if (original == ir::kNoValue || has_views[original]) continue;
+    const ir::Value target = tape.values[original];
+    if (target.origin != ir::Value::Origin::Result || target.storage != original ||
         node.written[0] != node.arguments[0].value() || !is_dense(target)) {
       continue;
     }

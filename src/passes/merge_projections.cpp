@@ -30,19 +30,19 @@ bool can_merge(const Tape& tape, const Analysis& analysis, const Node& layer, in
   // The layer may move up, so all that it reads must be there already, and stay the same.
   bool movable =
       weight.size() == 2 && analysis.use_count(result) == 1 && !analysis.keeps_layout(result);
-  trace::for_each_value(layer.arguments, [&](ValueId id) {
+  ir::for_each_value(layer.arguments, [&](ValueId id) {
     movable = movable && analysis.is_stable(id) &&
-              (id == input || tape.values[id].origin == trace::Value::Origin::State);
+              (id == input || tape.values[id].origin == ir::Value::Origin::State);
   });
   const ValueId bias = layer.arguments[2].value();
   return movable && weight[0] % kPartMultiple == 0 && layer.arguments[1].value() != input &&
-         (bias == trace::kNoValue || tape.values[bias].sizes == c10::DimVector{weight[0]}) &&
+         (bias == ir::kNoValue || tape.values[bias].sizes == c10::DimVector{weight[0]}) &&
          c10::multiply_integers(tape.values[input].sizes) >= least_ratio * weight[1] * weight[1];
 }
 
 // A contiguous value like `model`, but for the size of one dimension.
 Argument add_resized(Tape& tape, ValueId model, int64_t dim, int64_t size) {
-  trace::Metadata metadata = tape.values[model];
+  ir::Metadata metadata = tape.values[model];
   metadata.sizes[dim] = size;
   metadata.requires_grad = false;
   int64_t stride = 1;

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "passes/analysis.h"
-#include "weights/gather.h"
 
 namespace polytrace::passes {
 namespace {
@@ -42,7 +41,7 @@ constexpr std::array kPasses{
     Pass{"fold_upsample", fold_upsample, false},
     Pass{"fold_norm", fold_norm, false},
     Pass{"fuse_additions", fuse_additions, false},
-    Pass{"fuse_gathers", weights::fuse_gathers, false},
+    Pass{"fuse_gathers", fuse_gathers, false},
     Pass{"fuse_geglu", fuse_geglu, false},
     Pass{"accept_any_layout", accept_any_layout, false},
 };
@@ -51,7 +50,7 @@ constexpr std::array kPasses{
 
 std::vector<std::string> optimize(trace::Tape& tape, const Options& options) {
   // Both tie a value to its exact memory in ways that the analysis does not follow.
-  const auto raises = [](const trace::Node& node) { return node.error != nullptr; };
+  const auto raises = [](const ir::Node& node) { return node.error != nullptr; };
   if (tape.reshapes_in_place || std::ranges::any_of(tape.nodes, raises)) return {};
 
   // Fusing moves operations past one another, which one that polytrace does not know may notice.

@@ -27,6 +27,7 @@ int fold_padding(trace::Tape& tape);
 int fold_upsample(trace::Tape& tape);
 int fold_norm(trace::Tape& tape);
 int fuse_additions(trace::Tape& tape);
+int fuse_gathers(trace::Tape& tape);
 int fuse_geglu(trace::Tape& tape);
 int accept_any_layout(trace::Tape& tape);
 

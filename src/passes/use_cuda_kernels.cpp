@@ -2,7 +2,7 @@
 // would add in a sweep of its own anyway.
 #include "passes/cuda_nodes.h"
 #include "passes/passes.h"
-#include "passes/touchy_values.h"
+#include "passes/rounding_sensitive.h"
 
 namespace polytrace::passes {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 bool lower_for_cudnn(Tape& tape, Node& node, std::vector<Node>& earlier) {
   using namespace aten_conv;
   const std::vector<Argument> taped = node.arguments;
-  const trace::Metadata result = tape.values[node.results[0].value()];
+  const ir::Metadata result = tape.values[node.results[0].value()];
   if (result.rank() != 4 || taped[kGroups].constant.toInt() != 1) return false;
   const auto& weight = tape.values[taped[kWeight].value()].sizes;
   if (weight[2] * weight[3] == 1 && is_all(taped[kStride], 1) && is_all(taped[kPadding], 0)) {
@@ -50,11 +50,11 @@ bool lower_norm(const Tape& tape, Node& node) {
   return true;
 }
 
-bool lower_for_cuda(Tape& tape, Node& node, const std::vector<bool>& touchy,
+bool lower_for_cuda(Tape& tape, Node& node, const std::vector<bool>& sensitive,
                     std::vector<Node>& earlier) {
   if (!suits_cuda_kernels(tape, node)) return false;
   if (is(node, "aten::conv2d")) {
-    return !touchy[node.results[0].value()] && lower_for_cudnn(tape, node, earlier);
+    return !sensitive[node.results[0].value()] && lower_for_cudnn(tape, node, earlier);
   }
   if (is(node, "polytrace::fp8_linear")) {
     node.arguments.back() = Argument::of_constant(true);
@@ -66,12 +66,12 @@ bool lower_for_cuda(Tape& tape, Node& node, const std::vector<bool>& touchy,
 }  // namespace
 
 int use_cuda_kernels(Tape& tape) {
-  const std::vector<bool> touchy = find_touchy_values(tape);
+  const std::vector<bool> sensitive = find_rounding_sensitive(tape);
   std::vector<Node> lowered;
   lowered.reserve(tape.nodes.size());
   int count = 0;
   for (Node& node : tape.nodes) {
-    count += static_cast<int>(lower_for_cuda(tape, node, touchy, lowered));
+    count += static_cast<int>(lower_for_cuda(tape, node, sensitive, lowered));
     lowered.push_back(std::move(node));
   }
   tape.nodes = std::move(lowered);

@@ -1,5 +1,5 @@
 // Runs linear layers through scaled FP8 products.
-#include "kernels/fp8.h"
+#include "backends/cuda/fp8.h"
 #include "passes/cuda_nodes.h"
 #include "passes/passes.h"
 
@@ -11,12 +11,12 @@ int use_fp8(Tape& tape) {
     if (!is(node, "aten::linear")) continue;
     const std::vector<Argument> taped = node.arguments;
     const auto& weight = tape.values[taped[1].value()].sizes;
-    const trace::Value& result = tape.values[node.results[0].value()];
-    const auto fits = [](int64_t side) { return side > 0 && side % kernels::kFp8Multiple == 0; };
+    const ir::Value& result = tape.values[node.results[0].value()];
+    const auto fits = [](int64_t side) { return side > 0 && side % cuda::kFp8Multiple == 0; };
     if (weight.size() != 2 || !fits(weight[0]) || !fits(weight[1]) ||
         c10::multiply_integers(result.sizes) == 0 ||
         (!is_none(taped[2]) && tape.values[taped[2].value()].sizes != c10::DimVector{weight[0]}) ||
-        !kernels::has_fp8_products(result.device, result.dtype)) {
+        !cuda::has_fp8_products(result.device, result.dtype)) {
       continue;
     }
     node.op = find_operator("polytrace::fp8_linear");

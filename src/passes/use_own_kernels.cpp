@@ -1,8 +1,8 @@
 // Hands convolutions, linear layers and norms to polytrace's kernels, which work channels-last.
-#include "kernels/operators.h"
+#include "backends/cpu/operators.h"
 #include "passes/analysis.h"
 #include "passes/passes.h"
-#include "passes/touchy_values.h"
+#include "passes/rounding_sensitive.h"
 
 namespace polytrace::passes {
 namespace {
@@ -41,7 +41,7 @@ bool lower_convolution(const Tape& tape, Node& node) {
 
 bool lower_linear(const Tape& tape, Node& node) {
   const auto& taped = node.arguments;
-  const trace::Value& weight = tape.values[taped[1].value()];
+  const ir::Value& weight = tape.values[taped[1].value()];
   if (weight.rank() != 2 || (!is_none(taped[2]) && tape.values[taped[2].value()].sizes !=
                                                        c10::DimVector{weight.sizes[0]})) {
     return false;
@@ -62,7 +62,7 @@ bool lower_layer_norm(Node& node) {
 // Becomes two nodes, so that the second can be folded into whatever comes next.
 bool lower_group_norm(Tape& tape, Node& node, std::vector<Node>& earlier) {
   const auto& taped = node.arguments;
-  trace::Metadata scales = tape.values[node.results[0].value()];
+  ir::Metadata scales = tape.values[node.results[0].value()];
   if (scales.rank() < 3) return false;
   scales.strides = {2 * scales.sizes[1], scales.sizes[1], 1};
   scales.sizes = {scales.sizes[0], 2, scales.sizes[1]};
@@ -78,11 +78,11 @@ bool lower_group_norm(Tape& tape, Node& node, std::vector<Node>& earlier) {
   return true;
 }
 
-bool lower(Tape& tape, Node& node, const std::vector<bool>& touchy, std::vector<Node>& earlier) {
+bool lower(Tape& tape, Node& node, const std::vector<bool>& sensitive, std::vector<Node>& earlier) {
   if (!suits_own_kernels(tape, node)) return false;
   // Winograd leaves rounding noise where a convolution of a mask has exact zeros and whole numbers.
   if (is(node, "aten::conv2d"))
-    return !touchy[node.results[0].value()] && lower_convolution(tape, node);
+    return !sensitive[node.results[0].value()] && lower_convolution(tape, node);
   if (is(node, "aten::linear")) return lower_linear(tape, node);
   if (is(node, "aten::layer_norm")) return lower_layer_norm(node);
   return is(node, "aten::group_norm") && lower_group_norm(tape, node, earlier);
@@ -91,13 +91,13 @@ bool lower(Tape& tape, Node& node, const std::vector<bool>& touchy, std::vector<
 }  // namespace
 
 int use_own_kernels(Tape& tape) {
-  kernels::register_operators();
-  const std::vector<bool> touchy = find_touchy_values(tape);
+  cpu::operators::register_operators();
+  const std::vector<bool> sensitive = find_rounding_sensitive(tape);
   std::vector<Node> lowered;
   lowered.reserve(tape.nodes.size());
   int count = 0;
   for (Node& node : tape.nodes) {
-    count += static_cast<int>(lower(tape, node, touchy, lowered));
+    count += static_cast<int>(lower(tape, node, sensitive, lowered));
     lowered.push_back(std::move(node));
   }
   tape.nodes = std::move(lowered);

@@ -13,9 +13,9 @@ namespace polytrace::replay {
 struct Capturable {
   std::string obstacle;  // why it is not worth capturing, or empty
   size_t first = 0;
-  std::vector<trace::ValueId> arguments;  // made before it, and copied in for each launch
-  std::vector<trace::ValueId> weights;    // read where they lie
-  std::vector<trace::ValueId> results;    // the plan's outputs among what it makes
+  std::vector<ir::ValueId> arguments;  // made before it, and copied in for each launch
+  std::vector<ir::ValueId> weights;    // read where they lie
+  std::vector<ir::ValueId> results;    // the plan's outputs among what it makes
 };
 
 Capturable find_capturable(const trace::Tape& tape, c10::Device device);

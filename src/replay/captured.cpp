@@ -52,7 +52,7 @@ Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& par
       context.allowFP16AccumulationCuBLAS(),
       context.deterministicCuDNN(),
       context.benchmarkCuDNN()};
-  for (const trace::ValueId id : part.weights) {
+  for (const ir::ValueId id : part.weights) {
     const at::Tensor& weight = plan.tape().values[id].state;
     premises.push_back(reinterpret_cast<intptr_t>(weight.storage().data()));
     premises.push_back(weight.storage_offset());
@@ -63,8 +63,8 @@ Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& par
   return premises;
 }
 
-Captured::Captured(std::shared_ptr<kernels::cuda::Pool> pool, const Plan& plan,
-                   const Capturable& part, std::span<const at::Tensor> arguments)
+Captured::Captured(std::shared_ptr<cuda::Pool> pool, const Plan& plan, const Capturable& part,
+                   std::span<const at::Tensor> arguments)
     : pool_(std::move(pool)) {
   Plan::Registers given(plan.tape().values.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -86,7 +86,7 @@ Captured::Captured(std::shared_ptr<kernels::cuda::Pool> pool, const Plan& plan,
     plan.run_nodes(part.first, plan.tape().nodes.size(), registers, {}, unused);
     std::vector<at::Tensor> results;
     results.reserve(part.results.size());
-    for (const trace::ValueId id : part.results) results.push_back(registers[id]);
+    for (const ir::ValueId id : part.results) results.push_back(registers[id]);
     return results;
   });
 }

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/cuda/backend.h"
+#include "backends/cuda/backend.h"
 #include "replay/capturable.h"
 #include "replay/plan.h"
 
@@ -21,7 +21,7 @@ class Captured {
                               std::span<const at::Tensor> arguments);
 
   // The plan must have run on this thread before, since libraries set themselves up on first use.
-  Captured(std::shared_ptr<kernels::cuda::Pool> pool, const Plan& plan, const Capturable& part,
+  Captured(std::shared_ptr<cuda::Pool> pool, const Plan& plan, const Capturable& part,
            std::span<const at::Tensor> arguments);
 
   // The results are new tensors, with the strides and the shared memory that the plan gives them.
@@ -33,9 +33,9 @@ class Captured {
  private:
   void copy_in(std::span<const at::Tensor> arguments);
 
-  std::shared_ptr<kernels::cuda::Pool> pool_;
+  std::shared_ptr<cuda::Pool> pool_;
   std::vector<at::Tensor> arguments_;
-  std::unique_ptr<kernels::cuda::Graph> graph_;  // goes first, and waits until the rest is idle
+  std::unique_ptr<cuda::Capture> graph_;  // goes first, and waits until the rest is idle
 };
 
 }  // namespace polytrace::replay

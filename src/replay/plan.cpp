@@ -8,17 +8,17 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/arena.h"
+#include "backends/cpu/arena.h"
 #include "passes/analysis.h"
 #include "passes/passes.h"
 
 namespace polytrace::replay {
 namespace {
 
-using trace::for_each_value;
-using trace::Node;
-using trace::ValueId;
-using Origin = trace::Value::Origin;
+using ir::for_each_value;
+using ir::Node;
+using ir::ValueId;
+using Origin = ir::Value::Origin;
 
 void expect_error(const Node& node, c10::function_ref<void()> call) {
   try {
@@ -26,7 +26,7 @@ void expect_error(const Node& node, c10::function_ref<void()> call) {
   } catch (const c10::Error&) {
     return;
   }
-  throw Diverged(trace::name_of(node.op) + " no longer raises");
+  throw Diverged(ir::name_of(node.op) + " no longer raises");
 }
 
 }  // namespace
@@ -59,11 +59,11 @@ Plan Plan::optimized(trace::Tape tape, const Options& options) {
   std::vector<std::string> rewrites = passes::optimize(tape, options);
   Plan plan(std::move(tape));
   plan.checks_sizes_ = true;
-  plan.makes_parameters_ = std::ranges::any_of(plan.tape_.nodes, &Node::lends);
+  plan.makes_parameters_ = std::ranges::any_of(plan.tape_.nodes, &Node::casts_weight);
   if (!options.exact && !rewrites.empty()) {
     const passes::Analysis analysis(plan.tape_);
     for (ValueId id = 0; id < std::ssize(plan.tape_.values); ++id) {
-      const trace::Value& value = plan.tape_.values[id];
+      const ir::Value& value = plan.tape_.values[id];
       plan.restores_layout_[id] = value.origin == Origin::Result && value.storage == id &&
                                   analysis.keeps_layout(id) && passes::is_dense(value);
     }
@@ -72,14 +72,14 @@ Plan Plan::optimized(trace::Tape tape, const Options& options) {
   return plan;
 }
 
-std::vector<c10::IValue> Plan::run(const trace::Inputs& inputs, Journal& journal,
+std::vector<c10::IValue> Plan::run(const ir::Inputs& inputs, Journal& journal,
                                    trace::Interceptor* interceptor) const {
   Registers registers = start(inputs);
   run_nodes(0, tape_.nodes.size(), registers, inputs.generators, journal, interceptor);
   return finish(registers, inputs.generators);
 }
 
-Plan::Registers Plan::start(const trace::Inputs& inputs) const {
+Plan::Registers Plan::start(const ir::Inputs& inputs) const {
   Registers registers(tape_.values.size());
   std::ranges::copy(inputs.tensors, registers.begin());
   return registers;
@@ -95,7 +95,7 @@ void Plan::run_nodes(size_t first, size_t end, Registers& registers,
   at::autocast::set_autocast_cache_enabled(caches && !makes_parameters_);
 
   torch::jit::Stack stack;
-  std::optional<trace::ModeScope> scope;
+  std::optional<ir::ModeScope> scope;
   uint16_t modes = 0;
   for (size_t index = first; index < end; ++index) {
     const Node& node = tape_.nodes[index];
@@ -104,7 +104,7 @@ void Plan::run_nodes(size_t first, size_t end, Registers& registers,
       if (modes != 0) scope.emplace(tape_.modes[modes]);
     }
     stack.clear();
-    for (const trace::Argument& argument : node.arguments) {
+    for (const ir::Argument& argument : node.arguments) {
       stack.push_back(materialize(argument, registers, generators));
     }
     if (node.has_effect()) note_effects(node, stack, registers, journal);
@@ -124,16 +124,17 @@ void Plan::run_nodes(size_t first, size_t end, Registers& registers,
       call();
     }
 
-    if (node.asks && stack[0].toBool() != node.results[0].constant.toBool()) throw OtherAnswer();
+    if (node.value_guard && stack[0].toBool() != node.results[0].constant.toBool())
+      throw OtherAnswer();
 
     for (size_t i = 0; i < node.results.size(); ++i) {
-      const trace::Argument& result = node.results[i];
-      if (result.kind == trace::Argument::Kind::Value) {
+      const ir::Argument& result = node.results[i];
+      if (result.kind == ir::Argument::Kind::Value) {
         store(result.value(), std::move(stack[i]).toTensor(), registers);
-      } else if (result.kind != trace::Argument::Kind::Constant) {
-        auto tensors = trace::tensors_in(std::exchange(stack[i], {}));
+      } else if (result.kind != ir::Argument::Kind::Constant) {
+        auto tensors = ir::tensors_in(std::exchange(stack[i], {}));
         if (tensors.size() != result.values.size()) {
-          throw Diverged(trace::name_of(node.op) + " gives another number of tensors");
+          throw Diverged(ir::name_of(node.op) + " gives another number of tensors");
         }
         for (size_t k = 0; k < tensors.size(); ++k) {
           store(result.values[k], std::move(tensors[k]), registers);
@@ -152,15 +153,15 @@ std::vector<c10::IValue> Plan::finish(const Registers& registers,
                                       std::span<const at::Generator> generators) const {
   std::vector<c10::IValue> outputs;
   outputs.reserve(tape_.outputs.size());
-  for (const trace::Argument& output : tape_.outputs) {
+  for (const ir::Argument& output : tape_.outputs) {
     outputs.push_back(materialize(output, registers, generators));
   }
   return outputs;
 }
 
-c10::IValue Plan::materialize(const trace::Argument& argument, const Registers& registers,
+c10::IValue Plan::materialize(const ir::Argument& argument, const Registers& registers,
                               std::span<const at::Generator> generators) const {
-  return trace::materialize(argument, generators, [&](ValueId id) -> const at::Tensor& {
+  return ir::materialize(argument, generators, [&](ValueId id) -> const at::Tensor& {
     return tape_.values[id].origin == Origin::State ? tape_.values[id].state : registers[id];
   });
 }
@@ -168,7 +169,7 @@ c10::IValue Plan::materialize(const trace::Argument& argument, const Registers& 
 void Plan::note_effects(const Node& node, const torch::jit::Stack& arguments,
                         const std::vector<at::Tensor>& registers, Journal& journal) const {
   for (const ValueId id : node.written) {
-    const trace::Value& value = tape_.values[id];
+    const ir::Value& value = tape_.values[id];
     if (tape_.values[value.storage].origin == Origin::Result) continue;
     journal.before_writing(value.origin == Origin::State ? value.state : registers[id]);
   }
@@ -182,8 +183,8 @@ void Plan::note_effects(const Node& node, const torch::jit::Stack& arguments,
 }
 
 void Plan::store(ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registers) const {
-  if (id == trace::kNoValue) return;
-  const trace::Value& value = tape_.values[id];
+  if (id == ir::kNoValue) return;
+  const ir::Value& value = tape_.values[id];
   if (checks_sizes_ && !tensor.sizes().equals(value.sizes)) {
     throw Diverged(c10::str("a result has sizes ", tensor.sizes(), " instead of ",
                             c10::IntArrayRef(value.sizes)));
@@ -191,7 +192,7 @@ void Plan::store(ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registe
   // Eager made this tensor afresh. Here it may be laid out differently, or be a view of another.
   if (restores_layout_[id] && !registers[id].defined() &&
       (!tensor.strides().equals(value.strides) || tensor.use_count() > 1 ||
-       tensor.storage().use_count() > 1 || kernels::lives_in_arena(tensor))) {
+       tensor.storage().use_count() > 1 || cpu::lives_in_arena(tensor))) {
     tensor = at::empty_strided(value.sizes, value.strides, tensor.options()).copy_(tensor);
   }
   registers[id] = std::move(tensor);

@@ -30,12 +30,12 @@ class Plan {
   static Plan plain(trace::Tape tape);
 
   // Returns the outputs. An `interceptor` is handed each operation to run.
-  std::vector<c10::IValue> run(const trace::Inputs& inputs, Journal& journal,
+  std::vector<c10::IValue> run(const ir::Inputs& inputs, Journal& journal,
                                trace::Interceptor* interceptor = nullptr) const;
 
   // The same in steps. Registers hold the tensor of each value but the model's own.
   using Registers = std::vector<at::Tensor>;
-  Registers start(const trace::Inputs& inputs) const;
+  Registers start(const ir::Inputs& inputs) const;
   void run_nodes(size_t first, size_t end, Registers& registers,
                  std::span<const at::Generator> generators, Journal& journal,
                  trace::Interceptor* interceptor = nullptr) const;
@@ -48,17 +48,17 @@ class Plan {
  private:
   explicit Plan(trace::Tape tape);
 
-  c10::IValue materialize(const trace::Argument& argument, const Registers& registers,
+  c10::IValue materialize(const ir::Argument& argument, const Registers& registers,
                           std::span<const at::Generator> generators) const;
-  void note_effects(const trace::Node& node, const torch::jit::Stack& arguments,
+  void note_effects(const ir::Node& node, const torch::jit::Stack& arguments,
                     const std::vector<at::Tensor>& registers, Journal& journal) const;
-  void store(trace::ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registers) const;
+  void store(ir::ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registers) const;
 
   trace::Tape tape_;
   std::vector<std::string> rewrites_;
-  std::vector<c10::SmallVector<trace::ValueId, 4>> released_after_;  // one list for each node
-  std::vector<bool> own_kernel_;                                     // one for each node
-  std::vector<bool> restores_layout_;                                // one for each value
+  std::vector<c10::SmallVector<ir::ValueId, 4>> released_after_;  // one list for each node
+  std::vector<bool> own_kernel_;                                  // one for each node
+  std::vector<bool> restores_layout_;                             // one for each value
   bool checks_sizes_ = false;
   bool makes_parameters_ = false;
 };

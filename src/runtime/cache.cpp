@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "graph/hasher.h"
-#include "trace/loans.h"
+#include "trace/weight_casts.h"
 
 namespace polytrace::runtime {
 namespace {
 
-constexpr size_t kMostVettedCodeSets = 256;
+constexpr size_t kMostCodeSets = 256;
 
 std::string key_of(const Derivation& derivation) {
   graph::Hasher hasher;
@@ -20,58 +20,58 @@ std::string key_of(const Derivation& derivation) {
 
 }  // namespace
 
-Entry::Entry(graph::Specialization specialization, std::string origin)
+CachedSpecialization::CachedSpecialization(graph::Specialization specialization, std::string origin)
     : specialization(std::move(specialization)),
       id(graph::id_of(this->specialization)),
       origin(std::move(origin)) {}
 
-bool Entry::is_vetted_for(uint64_t code) const {
+bool CachedSpecialization::was_generalized_with(uint64_t code) const {
   const std::scoped_lock lock(mutex_);
-  return vetted_.contains(code);
+  return generalized_code_.contains(code);
 }
 
-void Entry::vet(uint64_t code) {
+void CachedSpecialization::note_generalized_with(uint64_t code) {
   const std::scoped_lock lock(mutex_);
-  if (vetted_.size() >= kMostVettedCodeSets) vetted_.clear();
-  vetted_.insert(code);
+  if (generalized_code_.size() >= kMostCodeSets) generalized_code_.clear();
+  generalized_code_.insert(code);
 }
 
-std::vector<std::string> Entry::rewrites() const {
+std::vector<std::string> CachedSpecialization::rewrites() const {
   const std::scoped_lock lock(mutex_);
   return rewrites_;
 }
 
-void Entry::set_rewrites(std::vector<std::string> rewrites) {
+void CachedSpecialization::set_rewrites(std::vector<std::string> rewrites) {
   const std::scoped_lock lock(mutex_);
   rewrites_ = std::move(rewrites);
 }
 
-Binding::Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe,
-                 std::shared_ptr<Coverage> coverage)
+Binding::Binding(StateId state, std::shared_ptr<CachedSpecialization> entry, trace::Tape tape,
+                 Recipe recipe, std::shared_ptr<BranchSet> branch_set)
     : state(state),
       entry(std::move(entry)),
       recipe(std::move(recipe)),
-      coverage(std::move(coverage)),
+      branch_set(std::move(branch_set)),
       answers(tape.answers()),
-      lent_weights_(trace::lent_weights(tape)) {
+      cast_weights_(trace::cast_weights(tape)) {
   std::ranges::copy_if(tape.values, std::back_inserter(weights_),
-                       [](const trace::Value& value) { return value.state.defined(); });
+                       [](const ir::Value& value) { return value.state.defined(); });
   tape_ = std::make_unique<trace::Tape>(std::move(tape));
 }
 
 bool Binding::fits_weights() const {
-  const auto fits = [](const trace::Value& weight) { return weight.describes(weight.state); };
+  const auto fits = [](const ir::Value& weight) { return weight.describes(weight.state); };
   return std::ranges::all_of(weights_, fits) &&
-         std::ranges::all_of(lent_weights_, trace::owns_memory);
+         std::ranges::all_of(cast_weights_, trace::owns_memory);
 }
 
-std::vector<c10::IValue> Binding::run(const Options& options, replay::GraphCache& graphs,
-                                      const trace::Inputs& inputs, replay::Journal& journal) {
+std::vector<c10::IValue> Binding::run(const Options& options, replay::CaptureCache& graphs,
+                                      const ir::Inputs& inputs, replay::Journal& journal) {
   prepare(options, graphs);
   return slot_ ? graphs.run(slot_, inputs, journal) : plan_->run(inputs, journal);
 }
 
-void Binding::prepare(const Options& options, replay::GraphCache& graphs) {
+void Binding::prepare(const Options& options, replay::CaptureCache& graphs) {
   const std::scoped_lock lock(mutex_);
   if (tape_) {
     const std::unique_ptr<trace::Tape> tape = std::move(tape_);
@@ -107,22 +107,22 @@ void Cache::unbind(const std::string& key) {
   bindings_.erase(key, discarded);
 }
 
-std::shared_ptr<Coverage> Cache::coverage(const std::string& key, Call& call) const {
+std::shared_ptr<BranchSet> Cache::branch_set(const std::string& key, Call& call) const {
   {
     const std::scoped_lock lock(mutex_);
-    for (const auto& [_, binding] : bindings_.entries()) {
-      if (binding->coverage->key == key) return binding->coverage;
+    for (const auto& [_, binding] : bindings_.items()) {
+      if (binding->branch_set->key == key) return binding->branch_set;
     }
   }
-  return std::make_shared<Coverage>(key, call.input_names());
+  return std::make_shared<BranchSet>(key, call.input_names());
 }
 
-std::vector<std::shared_ptr<Coverage>> Cache::coverages(StateId state) const {
-  std::vector<std::shared_ptr<Coverage>> found;
+std::vector<std::shared_ptr<BranchSet>> Cache::branch_sets(StateId state) const {
+  std::vector<std::shared_ptr<BranchSet>> found;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [key, binding] : bindings_.entries()) {
-    if (binding->state == state && std::ranges::count(found, binding->coverage) == 0) {
-      found.push_back(binding->coverage);
+  for (const auto& [key, binding] : bindings_.items()) {
+    if (binding->state == state && std::ranges::count(found, binding->branch_set) == 0) {
+      found.push_back(binding->branch_set);
     }
   }
   return found;
@@ -132,7 +132,7 @@ std::vector<std::shared_ptr<Derivation>> Cache::derivations(const std::string& c
                                                             std::span<const int64_t> sizes) const {
   std::vector<std::shared_ptr<Derivation>> admitting;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [key, derivation] : derivations_.entries()) {
+  for (const auto& [key, derivation] : derivations_.items()) {
     if (derivation->context == context && guards::admits(derivation->general.guards, sizes)) {
       admitting.push_back(derivation);
     }
@@ -153,14 +153,14 @@ void Cache::touch(const Derivation& derivation) {
   derivations_.find(key);
 }
 
-std::vector<std::shared_ptr<Entry>> Cache::entries() const {
-  std::vector<std::shared_ptr<Entry>> all;
+std::vector<std::shared_ptr<CachedSpecialization>> Cache::entries() const {
+  std::vector<std::shared_ptr<CachedSpecialization>> all;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [id, entry] : entries_.entries()) all.push_back(entry);
+  for (const auto& [id, entry] : entries_.items()) all.push_back(entry);
   return all;
 }
 
-std::shared_ptr<Entry> Cache::add(std::shared_ptr<Entry> entry) {
+std::shared_ptr<CachedSpecialization> Cache::add(std::shared_ptr<CachedSpecialization> entry) {
   Discarded discarded;
   const std::scoped_lock lock(mutex_);
   if (auto earlier = entries_.find(entry->id)) return earlier;

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "graph/specialization.h"
-#include "replay/graph_cache.h"
+#include "replay/capture_cache.h"
 #include "replay/plan.h"
+#include "runtime/branch_set.h"
 #include "runtime/call.h"
-#include "runtime/coverage.h"
 #include "runtime/limits.h"
 #include "runtime/lru.h"
 #include "trace/generalization.h"
@@ -21,13 +21,13 @@
 namespace polytrace::runtime {
 
 // A specialization and its history in this process.
-class Entry {
+class CachedSpecialization {
  public:
-  Entry(graph::Specialization specialization, std::string origin);
+  CachedSpecialization(graph::Specialization specialization, std::string origin);
 
   // Whether a pass without data has repeated this graph, entering exactly this code.
-  bool is_vetted_for(uint64_t code) const;
-  void vet(uint64_t code);
+  bool was_generalized_with(uint64_t code) const;
+  void note_generalized_with(uint64_t code);
   std::vector<std::string> rewrites() const;
   void set_rewrites(std::vector<std::string> rewrites);
 
@@ -40,7 +40,7 @@ class Entry {
 
  private:
   mutable std::mutex mutex_;
-  std::unordered_set<uint64_t> vetted_;
+  std::unordered_set<uint64_t> generalized_code_;
   std::vector<std::string> rewrites_;
 };
 
@@ -48,7 +48,7 @@ class Entry {
 struct Derivation {
   StateId state;
   std::string context;
-  std::shared_ptr<Entry> entry;
+  std::shared_ptr<CachedSpecialization> entry;
   trace::Tape tape;
   trace::Generalization general;
   Recipe recipe;
@@ -58,33 +58,33 @@ struct Derivation {
 // One state and one concrete call, tied to the tape that a real run of it left.
 class Binding {
  public:
-  Binding(StateId state, std::shared_ptr<Entry> entry, trace::Tape tape, Recipe recipe,
-          std::shared_ptr<Coverage> coverage);
+  Binding(StateId state, std::shared_ptr<CachedSpecialization> entry, trace::Tape tape,
+          Recipe recipe, std::shared_ptr<BranchSet> branch_set);
 
   // Whether the model's tensors still have the taped sizes, strides and types, and those that it
   // casts layer by layer have their memory to themselves.
   bool fits_weights() const;
   // Runs its plan, which is prepared on first use, since many calls never come again.
-  std::vector<c10::IValue> run(const Options& options, replay::GraphCache& graphs,
-                               const trace::Inputs& inputs, replay::Journal& journal);
+  std::vector<c10::IValue> run(const Options& options, replay::CaptureCache& graphs,
+                               const ir::Inputs& inputs, replay::Journal& journal);
 
   const StateId state;
-  const std::shared_ptr<Entry> entry;
+  const std::shared_ptr<CachedSpecialization> entry;
   const Recipe recipe;
-  const std::shared_ptr<Coverage> coverage;
+  const std::shared_ptr<BranchSet> branch_set;
   const std::string answers;
   // An earlier binding of the same call, whose masks gave other answers.
   std::shared_ptr<Binding> alternative;
 
  private:
-  void prepare(const Options& options, replay::GraphCache& graphs);
+  void prepare(const Options& options, replay::CaptureCache& graphs);
 
-  std::vector<trace::Value> weights_;
-  std::vector<at::Tensor> lent_weights_;
+  std::vector<ir::Value> weights_;
+  std::vector<at::Tensor> cast_weights_;
   std::mutex mutex_;
   std::unique_ptr<trace::Tape> tape_;  // until the plan is made
   std::unique_ptr<replay::Plan> plan_;
-  std::shared_ptr<replay::GraphCache::Slot> slot_;  // null if the plan is never captured
+  std::shared_ptr<replay::CaptureCache::Slot> slot_;  // null if the plan is never captured
 };
 
 class Cache {
@@ -94,9 +94,9 @@ class Cache {
   void unbind(const std::string& key);
 
   // The one that bindings share under `key`, or else a new one.
-  std::shared_ptr<Coverage> coverage(const std::string& key, Call& call) const;
+  std::shared_ptr<BranchSet> branch_set(const std::string& key, Call& call) const;
   // The most recently used first.
-  std::vector<std::shared_ptr<Coverage>> coverages(StateId state) const;
+  std::vector<std::shared_ptr<BranchSet>> branch_sets(StateId state) const;
 
   // Those whose guards admit `sizes`, the most recently used first.
   std::vector<std::shared_ptr<Derivation>> derivations(const std::string& context,
@@ -106,9 +106,9 @@ class Cache {
   void touch(const Derivation& derivation);
 
   // The most recently used first.
-  std::vector<std::shared_ptr<Entry>> entries() const;
+  std::vector<std::shared_ptr<CachedSpecialization>> entries() const;
   // Returns the entry that is held under its id from now on, which may be an earlier one.
-  std::shared_ptr<Entry> add(std::shared_ptr<Entry> entry);
+  std::shared_ptr<CachedSpecialization> add(std::shared_ptr<CachedSpecialization> entry);
 
   void forget(StateId state);
   // Drops the bindings whose weights have since moved to another device or changed their type.
@@ -118,7 +118,7 @@ class Cache {
   mutable std::mutex mutex_;
   Lru<std::string, Binding> bindings_{limits::kBindings};
   Lru<std::string, Derivation> derivations_{limits::kDerivations};
-  Lru<uint64_t, Entry> entries_{limits::kSpecializations};
+  Lru<uint64_t, CachedSpecialization> entries_{limits::kSpecializations};
 };
 
 }  // namespace polytrace::runtime

@@ -20,7 +20,7 @@ inline constexpr StateId kUnknownState = 0;
 
 struct Signature {
   StateId state = kUnknownState;
-  trace::Inputs inputs;
+  ir::Inputs inputs;
   std::string key;      // everything in the arguments but their tensors and generators
   uint64_t family = 0;  // a hash of the same without the values of numbers
 };

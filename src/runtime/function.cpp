@@ -6,14 +6,14 @@
 #include <cstdlib>
 #include <utility>
 
-#include "kernels/arena.h"
+#include "backends/cpu/arena.h"
+#include "distributed/gather.h"
 #include "log/first_line.h"
 #include "log/log.h"
-#include "runtime/learn.h"
+#include "runtime/cache_update.h"
 #include "runtime/verify.h"
-#include "trace/loans.h"
 #include "trace/recorder.h"
-#include "weights/gather.h"
+#include "trace/weight_casts.h"
 
 namespace polytrace::runtime {
 namespace {
@@ -64,7 +64,7 @@ void Function::operator()(Call& call) {
   const Signature* signature = nullptr;
   std::unique_ptr<Keys> keys;
   if (const auto refusal = attempt(call, [&] {
-        if (auto mode = trace::foreign_mode()) throw trace::Refused(Reason::ForeignMode, *mode);
+        if (auto mode = ir::foreign_mode()) throw trace::Refused(Reason::ForeignMode, *mode);
         signature = &call.identify();
         keys = std::make_unique<Keys>(*signature);
       })) {
@@ -73,7 +73,7 @@ void Function::operator()(Call& call) {
 
   Replayed replayed;
   bool has_result = false;
-  const int64_t exchanges = weights::exchanges_begun();
+  const int64_t exchanges = distributed::exchanges_begun();
   if (const auto failure = attempt(call, [&] {
         has_result = signature->state != kUnknownState &&
                      (replay_binding(call, *signature, *keys, replayed) ||
@@ -83,7 +83,7 @@ void Function::operator()(Call& call) {
       })) {
     // Bad values fail here as they would in eager, so the model gets to raise its own error.
     replayed.journal.undo();
-    if (weights::exchanges_begun() != exchanges) {
+    if (distributed::exchanges_begun() != exchanges) {
       // The other ranks have gone on, so the call cannot start again.
       cache_.unbind(keys->binding);
       report_fallback({Reason::ModelRaised, {}, {}});
@@ -119,10 +119,10 @@ void Function::operator()(Call& call) {
   watch(call, signature->state == kUnknownState, expects_many_sizes_);
 }
 
-Study Function::study(Call& call) {
+WatchResult Function::force_watch(Call& call) {
   bool state_is_new = false;
   if (const auto refusal = attempt(call, [&] {
-        if (auto mode = trace::foreign_mode()) throw trace::Refused(Reason::ForeignMode, *mode);
+        if (auto mode = ir::foreign_mode()) throw trace::Refused(Reason::ForeignMode, *mode);
         state_is_new = call.identify().state == kUnknownState;
       })) {
     fall_back(call, *refusal);
@@ -140,8 +140,7 @@ bool Function::replay_binding(Call& call, const Signature& signature, const Keys
     }
     try {
       call.detached([&] {
-        const auto trim =
-            c10::make_scope_exit([] { kernels::trim_arena(limits::kIdleArenaBytes); });
+        const auto trim = c10::make_scope_exit([] { cpu::trim_arena(limits::kIdleArenaBytes); });
         replayed.outputs = binding->run(options_, graphs_, signature.inputs, replayed.journal);
       });
     } catch (const replay::OtherAnswer&) {
@@ -162,8 +161,8 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
   const std::vector<int64_t> sizes = signature.inputs.sizes();
   for (const auto& derivation : cache_.derivations(keys.context, sizes)) {
     // This run may fail and be made again, which one rank of a sharded model cannot do alone.
-    if (derivation->contradicted || weights::communicates(derivation->tape) ||
-        !std::ranges::all_of(trace::lent_weights(derivation->tape), trace::owns_memory)) {
+    if (derivation->contradicted || distributed::communicates(derivation->tape) ||
+        !std::ranges::all_of(trace::cast_weights(derivation->tape), trace::owns_memory)) {
       continue;
     }
     trace::Tape tape;
@@ -174,12 +173,13 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
         trace::Recorder recorder(signature.inputs, call);
         replayed.outputs = plan.run(signature.inputs, replayed.journal, &recorder);
         tape = recorder.finish(replayed.outputs);
-        if (!same_program(tape, plan.tape()) || !bears_out(tape, derivation->general, sizes)) {
+        if (!same_program(tape, plan.tape()) ||
+            !matches_prediction(tape, derivation->general, sizes)) {
           throw replay::Diverged("a shape or a layout is not as foreseen");
         }
         // No model ran, so nothing was assigned to `.data`.
         for (size_t i = 0; i < tape.nodes.size(); ++i) {
-          tape.nodes[i].lends = plan.tape().nodes[i].lends;
+          tape.nodes[i].casts_weight = plan.tape().nodes[i].casts_weight;
         }
       });
     });
@@ -191,11 +191,11 @@ bool Function::replay_on_guards(Call& call, const Signature& signature, const Ke
     cache_.touch(*derivation);
     replayed.entry = cache_.add(derivation->entry);
     replayed.recipe = derivation->recipe;
-    const auto coverage = cache_.coverage(keys.coverage, call);
-    coverage->add(derivation);
+    const auto branch_set = cache_.branch_set(keys.branch_set, call);
+    branch_set->add(derivation);
     cache_.bind(keys.binding,
                 std::make_shared<Binding>(signature.state, replayed.entry, std::move(tape),
-                                          replayed.recipe, coverage));
+                                          replayed.recipe, branch_set));
     return true;
   }
   return false;
@@ -210,7 +210,7 @@ std::optional<Refusal> Function::reason_to_skip(Call& call, const Keys& keys) {
   return schedule_.skip(keys.family, keys.exact, edited);
 }
 
-Study Function::watch(Call& call, bool state_is_new, bool on_request) {
+WatchResult Function::watch(Call& call, bool state_is_new, bool on_request) {
   const Signature* signature = nullptr;
   std::unique_ptr<Keys> keys;
   std::unique_ptr<trace::Recorder> recorder;
@@ -224,8 +224,8 @@ Study Function::watch(Call& call, bool state_is_new, bool on_request) {
   }
 
   // The model is about to allocate as eager does, on top of whatever the arena holds.
-  kernels::trim_arena(limits::kArenaBytesWhileWatching);
-  const int64_t exchanges = weights::exchanges_begun();
+  cpu::trim_arena(limits::kArenaBytesWhileWatching);
+  const int64_t exchanges = distributed::exchanges_begun();
   // Nothing tells a function or a C++ module that it has left the GPU, where its graphs remain.
   if (state_is_new && options_.fast_cuda) cache_.forget_outdated();
   try {
@@ -236,17 +236,17 @@ Study Function::watch(Call& call, bool state_is_new, bool on_request) {
     throw;
   }
 
-  Lesson lesson{};
+  CacheUpdate update{};
   if (const auto refusal = attempt(call, [&] {
         call.check_purity(recorder->refusal());
-        if (options_.verify && weights::exchanges_begun() != exchanges) {
+        if (options_.verify && distributed::exchanges_begun() != exchanges) {
           throw trace::Refused(Reason::UnsupportedOperation,
                                "verify would run a sharded model twice on this rank alone");
         }
         Outcome outcome = call.outcome(/*to_keep=*/true);
-        lesson = learn(cache_, disk_.get(), name_,
-                       {call, *signature, *keys, recorder->finish(outcome.outputs),
-                        std::move(outcome.recipe)});
+        update = update_cache(cache_, disk_.get(), name_,
+                              {call, *signature, *keys, recorder->finish(outcome.outputs),
+                               std::move(outcome.recipe)});
         call.keep_state();
       })) {
     {
@@ -259,16 +259,16 @@ Study Function::watch(Call& call, bool state_is_new, bool on_request) {
 
   std::string cause = "its sizes or numbers are new";
   if (state_is_new) cause = call.describe_state_change();
-  if (lesson.recorded || lesson.from_disk) cause = lesson.entry->origin;
-  if (!lesson.recorded) ++lesson.entry->confirmations;
-  debug((lesson.recorded ? "recorded because " : "confirmed because ") + cause);
+  if (update.recorded || update.from_disk) cause = update.entry->origin;
+  if (!update.recorded) ++update.entry->confirmations;
+  debug((update.recorded ? "recorded because " : "confirmed because ") + cause);
   const std::scoped_lock lock(mutex_);
-  ++(lesson.recorded ? report_.stats.recordings : report_.stats.confirmations);
-  report_.stats.disk_hits += static_cast<int>(lesson.from_disk);
-  schedule_.bound(keys->family, lesson.recorded || state_is_new ? limits::kCostOfDiscovery : 1,
+  ++(update.recorded ? report_.stats.recordings : report_.stats.confirmations);
+  report_.stats.disk_hits += static_cast<int>(update.from_disk);
+  schedule_.bound(keys->family, update.recorded || state_is_new ? limits::kCostOfDiscovery : 1,
                   "the last time because " + cause);
   if (on_request) schedule_.replayed(keys->family);
-  return {std::nullopt, lesson, signature->inputs.sizes()};
+  return {std::nullopt, update, signature->inputs.sizes()};
 }
 
 void Function::fall_back(Call& call, const Refusal& refusal) {

@@ -6,9 +6,9 @@
 
 #include "polytrace/options.h"
 #include "runtime/cache.h"
+#include "runtime/cache_update.h"
 #include "runtime/call.h"
 #include "runtime/keys.h"
-#include "runtime/learn.h"
 #include "runtime/report.h"
 #include "runtime/schedule.h"
 #include "store/store.h"
@@ -23,10 +23,10 @@ void step_aside();
 // Whether a call made now must run the plain code: after step_aside, or inside another watch.
 bool stands_aside();
 
-// What came of watching a call: a lesson or a refusal.
-struct Study {
+// What came of watching a call: a update or a refusal.
+struct WatchResult {
   std::optional<trace::Refusal> refusal;
-  Lesson lesson;
+  CacheUpdate update;
   std::vector<int64_t> sizes;
 
   // Whether the same call may fare better now that it has been made once.
@@ -44,11 +44,11 @@ class Function {
   // Leaves the result in `call`.
   void operator()(Call& call);
   // The same, but watches the model whatever is known of the call.
-  Study study(Call& call);
+  WatchResult force_watch(Call& call);
   // For a model that must be watched at every new size: that is never held against it.
   void expect_many_sizes() { expects_many_sizes_ = true; }
   // One for each set of other arguments, that of the latest call first.
-  auto coverages(StateId state) const { return cache_.coverages(state); }
+  auto branch_sets(StateId state) const { return cache_.branch_sets(state); }
   // Drops what depends on a snapshot that is going away.
   void forget(StateId state) { cache_.forget(state); }
 
@@ -60,7 +60,7 @@ class Function {
 
  private:
   struct Replayed {
-    std::shared_ptr<Entry> entry;
+    std::shared_ptr<CachedSpecialization> entry;
     Recipe recipe;
     std::vector<c10::IValue> outputs;
     replay::Journal journal;
@@ -70,7 +70,7 @@ class Function {
   bool replay_on_guards(Call& call, const Signature& signature, const Keys& keys,
                         Replayed& replayed);
   std::optional<trace::Refusal> reason_to_skip(Call& call, const Keys& keys);
-  Study watch(Call& call, bool state_is_new, bool on_request);
+  WatchResult watch(Call& call, bool state_is_new, bool on_request);
   void fall_back(Call& call, const trace::Refusal& refusal);
   void report_fallback(trace::Refusal refusal);
   void debug(std::string_view decision) const;
@@ -79,7 +79,7 @@ class Function {
   const std::string source_;
   const Options options_;
   bool expects_many_sizes_ = false;
-  replay::GraphCache graphs_{limits::kCudaGraphs, limits::kCudaGraphShareOfMemory};
+  replay::CaptureCache graphs_{limits::kCudaGraphs, limits::kCudaGraphShareOfMemory};
   Cache cache_;
   std::unique_ptr<store::Store> disk_;
   mutable std::mutex mutex_;  // for the two below

@@ -17,9 +17,9 @@ char layout_class(const at::Tensor& tensor) {
 Keys::Keys(const Signature& signature) {
   const std::vector<at::Tensor>& tensors = signature.inputs.tensors;
   std::string geometry;
-  append_bytes(context, trace::Modes::current());
+  append_bytes(context, ir::Modes::current());
   for (const at::Tensor& tensor : tensors) {
-    if (const char* kind = trace::unsupported_kind(tensor)) {
+    if (const char* kind = ir::unsupported_kind(tensor)) {
       throw trace::Refused(trace::Reason::UnsupportedTensor, kind);
     }
     size_t first_alias = 0;
@@ -44,11 +44,11 @@ Keys::Keys(const Signature& signature) {
   append_bytes(context, signature.key.size());
   context += signature.key;
   binding = context + geometry;
-  trace::Modes modes = trace::Modes::current();
+  ir::Modes modes = ir::Modes::current();
   modes.grad = modes.inference = false;
-  append_bytes(coverage, modes);
-  append_bytes(coverage, signature.state);
-  coverage += signature.key;
+  append_bytes(branch_set, modes);
+  append_bytes(branch_set, signature.state);
+  branch_set += signature.key;
   exact = signature.state == kUnknownState ? 0 : graph::hash_bytes(binding);
 }
 

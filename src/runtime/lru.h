@@ -1,4 +1,4 @@
-// A bounded map that drops its least recently used entry. The caller locks.
+// A bounded map that drops its least recently used item. The caller locks.
 #pragma once
 
 #include <list>
@@ -15,7 +15,7 @@ using Discarded = std::vector<std::shared_ptr<const void>>;
 template <class Key, class Value>
 class Lru {
  public:
-  using Entry = std::pair<Key, std::shared_ptr<Value>>;
+  using Item = std::pair<Key, std::shared_ptr<Value>>;
 
   explicit Lru(size_t capacity) : capacity_(capacity) {}
 
@@ -23,41 +23,41 @@ class Lru {
   std::shared_ptr<Value> find(const Key& key) {
     const auto found = index_.find(key);
     if (found == index_.end()) return nullptr;
-    entries_.splice(entries_.begin(), entries_, found->second);
+    items_.splice(items_.begin(), items_, found->second);
     return found->second->second;
   }
 
   void put(const Key& key, std::shared_ptr<Value> value, Discarded& discarded) {
     erase(key, discarded);
-    entries_.emplace_front(key, std::move(value));
-    index_.emplace(key, entries_.begin());
-    if (entries_.size() > capacity_) erase(entries_.back().first, discarded);
+    items_.emplace_front(key, std::move(value));
+    index_.emplace(key, items_.begin());
+    if (items_.size() > capacity_) erase(items_.back().first, discarded);
   }
 
   void erase(const Key& key, Discarded& discarded) {
     const auto found = index_.find(key);
     if (found == index_.end()) return;
-    const auto entry = found->second;
-    discarded.push_back(std::move(entry->second));
+    const auto item = found->second;
+    discarded.push_back(std::move(item->second));
     index_.erase(found);
-    entries_.erase(entry);
+    items_.erase(item);
   }
 
   template <class Predicate>
   void erase_if(Predicate&& doomed, Discarded& discarded) {
-    for (auto entry = entries_.begin(); entry != entries_.end();) {
-      const auto here = entry++;
+    for (auto item = items_.begin(); item != items_.end();) {
+      const auto here = item++;
       if (doomed(*here->second)) erase(here->first, discarded);
     }
   }
 
   // The most recently used come first.
-  const std::list<Entry>& entries() const { return entries_; }
+  const std::list<Item>& items() const { return items_; }
 
  private:
   size_t capacity_;
-  std::list<Entry> entries_;
-  std::unordered_map<Key, typename std::list<Entry>::iterator> index_;
+  std::list<Item> items_;
+  std::unordered_map<Key, typename std::list<Item>::iterator> index_;
 };
 
 }  // namespace polytrace::runtime

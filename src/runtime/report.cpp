@@ -15,7 +15,7 @@ std::string counted(int64_t count, std::string_view noun) {
   return c10::str(count, " ", noun, count == 1 ? "" : "s");
 }
 
-void explain_entry(std::ostream& out, const Entry& entry) {
+void explain_entry(std::ostream& out, const CachedSpecialization& entry) {
   const graph::Specialization& known = entry.specialization;
   out << "  specialization " << graph::to_hex(entry.id).substr(0, kShortId) << " of graph "
       << graph::to_hex(known.graph_hash).substr(0, kShortId) << " ("
@@ -52,7 +52,7 @@ bool Report::count_fallback(const trace::Refusal& refusal) {
 }
 
 std::string Report::explain(const std::string& model,
-                            std::span<const std::shared_ptr<Entry>> entries) const {
+                            std::span<const std::shared_ptr<CachedSpecialization>> entries) const {
   std::ostringstream out;
   out << model << ": " << counted(stats.replays, "replay") << ", "
       << counted(stats.confirmations, "confirmation") << ", "

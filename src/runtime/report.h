@@ -11,7 +11,7 @@
 
 namespace polytrace::runtime {
 
-class Entry;
+class CachedSpecialization;
 
 // The caller locks.
 class Report {
@@ -19,7 +19,7 @@ class Report {
   // Returns whether this is the first fallback of its kind.
   bool count_fallback(const trace::Refusal& refusal);
   std::string explain(const std::string& model,
-                      std::span<const std::shared_ptr<Entry>> entries) const;
+                      std::span<const std::shared_ptr<CachedSpecialization>> entries) const;
 
   Stats stats;
 

@@ -18,7 +18,7 @@ double tolerance_for(const at::Tensor& tensor, const Options& options) {
 
 void compare(const c10::IValue& got, const c10::IValue& want, const Options& options,
              const std::string& what) {
-  if (trace::same_constant(got, want)) return;
+  if (ir::same_constant(got, want)) return;
   if (!got.isTensor() || !want.isTensor()) {
     throw VerificationError(c10::str(what, " is ", got, " in the replay and ", want, " in eager"));
   }

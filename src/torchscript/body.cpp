@@ -11,10 +11,10 @@
 namespace polytrace::torchscript {
 namespace {
 
-using trace::Argument;
-using trace::kNoValue;
-using trace::ValueId;
-using Origin = trace::Value::Origin;
+using ir::Argument;
+using ir::kNoValue;
+using ir::ValueId;
+using Origin = ir::Value::Origin;
 
 std::string variable(ValueId id) { return c10::str("v", id); }
 
@@ -24,9 +24,9 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
 }
 
 // Whether the operation has a twin that takes a plain number where `node` has a wrapped one.
-bool has_scalar_twin(const trace::Node& node, size_t position) {
+bool has_scalar_twin(const ir::Node& node, size_t position) {
   const c10::OperatorName& name = node.op.operator_name();
-  if (position != 1 || trace::is_wrapped_number(node.arguments[0].constant)) return false;
+  if (position != 1 || ir::is_wrapped_number(node.arguments[0].constant)) return false;
   const std::string twin = name.overload_name == "Tensor_mode" ? "Scalar_mode" : "Scalar";
   return c10::Dispatcher::singleton().findSchema({name.name, twin}).has_value();
 }
@@ -34,7 +34,7 @@ bool has_scalar_twin(const trace::Node& node, size_t position) {
 // The tensor whose device is the model's: a weight, or else an input. Scalars often stay on the
 // CPU.
 ValueId anchor_of(const trace::Tape& tape) {
-  const auto merit = [](const trace::Value& value) {
+  const auto merit = [](const ir::Value& value) {
     if (value.origin == Origin::Result) return 0;
     return 1 + static_cast<int>(value.origin == Origin::State) + (value.rank() > 0 ? 2 : 0);
   };
@@ -43,7 +43,7 @@ ValueId anchor_of(const trace::Tape& tape) {
 }
 
 void refuse_modes(const trace::Tape& tape) {
-  for (const trace::Modes& modes : tape.modes) {
+  for (const ir::Modes& modes : tape.modes) {
     if (std::ranges::count(modes.autocast, true) != 0) {
       throw std::runtime_error("it runs under autocast, which a TorchScript file does not keep");
     }
@@ -61,16 +61,16 @@ std::vector<bool> nodes_behind_questions(const trace::Tape& tape) {
     return tape.values[tape.values[id].storage].origin != Origin::Result;
   };
   for (size_t index = nodes.size(); index-- > 0;) {
-    const trace::Node& node = tape.nodes[index];
-    bool needed = node.asks || std::ranges::any_of(node.written, is_needed);
-    trace::for_each_value(node.results, [&](ValueId id) { needed = needed || is_needed(id); });
+    const ir::Node& node = tape.nodes[index];
+    bool needed = node.value_guard || std::ranges::any_of(node.written, is_needed);
+    ir::for_each_value(node.results, [&](ValueId id) { needed = needed || is_needed(id); });
     if (!needed) continue;
     if (node.random || std::ranges::any_of(node.written, outlives)) {
       throw std::runtime_error("it branches on a mask that it has written to");
     }
     nodes[index] = true;
-    trace::for_each_value(node.arguments,
-                          [&](ValueId id) { storages[tape.values[id].storage] = true; });
+    ir::for_each_value(node.arguments,
+                       [&](ValueId id) { storages[tape.values[id].storage] = true; });
   }
   return nodes;
 }
@@ -91,7 +91,7 @@ class BodyWriter {
         assumed_layouts_.emplace(read.value, read.format);
       }
     }
-    for (const trace::Node& node : tape.nodes) {
+    for (const ir::Node& node : tape.nodes) {
       for (const ValueId id : node.written) is_written_[tape.values[id].storage] = true;
     }
   }
@@ -110,9 +110,9 @@ class BodyWriter {
     for (size_t id = 0; id < tape_.input_count && !tape_.answers().empty(); ++id)
       restore_layout(id);
     for (; index_ < tape_.nodes.size(); ++index_) {
-      const trace::Node& node = tape_.nodes[index_];
+      const ir::Node& node = tape_.nodes[index_];
       if (is_needed[index_]) write_node(node);
-      if (!node.asks) continue;
+      if (!node.value_guard) continue;
       const bool answer = node.results[0].constant.toBool();
       line((answer ? "if not " : "if ") + call(node) + ":");
       line(c10::str("  return \"a mask for which the model's test is ", answer ? "True" : "False",
@@ -126,7 +126,7 @@ class BodyWriter {
 
   std::string tensor(ValueId id) {
     if (id == kNoValue) return "None";
-    const trace::Value& value = tape_.values[id];
+    const ir::Value& value = tape_.values[id];
     return value.origin == Origin::State ? weights_.of_state(value.state) : variable(id);
   }
 
@@ -163,8 +163,8 @@ class BodyWriter {
   }
 
   std::string constant(const c10::IValue& value, size_t position, size_t element = 0) {
-    if (const auto taped = trace::number_in(value)) return number(*taped, position, element);
-    if (value.isComplexDouble() || trace::is_wrapped_number(value)) {
+    if (const auto taped = ir::number_in(value)) return number(*taped, position, element);
+    if (value.isComplexDouble() || ir::is_wrapped_number(value)) {
       const auto z =
           (value.isTensor() ? value.toTensor().item() : value.toScalar()).toComplexDouble();
       return "complex(" + spelled(guards::Number(z.real())) + ", " +
@@ -180,7 +180,7 @@ class BodyWriter {
     return "[" + joined(items) + "]";
   }
 
-  std::string wrapped_number(const trace::Node& node, size_t position) {
+  std::string wrapped_number(const ir::Node& node, size_t position) {
     const c10::IValue& value = node.arguments[position].constant;
     std::string source = constant(value, position);
     c10::ScalarType dtype = value.toTensor().scalar_type();
@@ -201,20 +201,20 @@ class BodyWriter {
   }
 
   // TorchScript takes no bool for a Scalar, so it gets an int and the result is cast back.
-  static bool is_bool_scalar(const trace::Node& node, size_t position) {
+  static bool is_bool_scalar(const ir::Node& node, size_t position) {
     return node.arguments[position].constant.isBool() &&
            without_optional(node.op.schema().arguments()[position].type())->kind() ==
                c10::TypeKind::NumberType;
   }
 
-  std::string argument(const trace::Node& node, size_t position) {
+  std::string argument(const ir::Node& node, size_t position) {
     const Argument& taped = node.arguments[position];
     const c10::TypePtr type = without_optional(node.op.schema().arguments()[position].type());
     if (taped.kind == Argument::Kind::Generator || taped.constant.isGenerator()) {
       throw std::runtime_error("it draws from a torch.Generator, which a file cannot hold");
     }
     if (taped.kind == Argument::Kind::Value) return tensor(taped.value());
-    if (trace::is_wrapped_number(taped.constant)) return wrapped_number(node, position);
+    if (ir::is_wrapped_number(taped.constant)) return wrapped_number(node, position);
     if (is_bool_scalar(node, position)) return "int(" + constant(taped.constant, position) + ")";
     if (type->kind() == c10::TypeKind::DeviceObjType && taped.constant.isNone() &&
         std::ranges::all_of(node.arguments, [](const Argument& a) { return a.values.empty(); })) {
@@ -232,7 +232,7 @@ class BodyWriter {
     return needs_type ? "annotate(" + type->annotation_str() + ", " + source + ")" : source;
   }
 
-  std::string call(const trace::Node& node) {
+  std::string call(const ir::Node& node) {
     if (!node.arguments.empty() && node.arguments[0].kind == Argument::Kind::Literal) {
       return "torch.clone(" + weights_.of_literal(node.arguments[0].constant.toTensor()) + ")";
     }
@@ -254,7 +254,7 @@ class BodyWriter {
     return id == kNoValue || tape_.values[id].origin == Origin::State ? "_" : variable(id);
   }
 
-  void write_node(const trace::Node& node) {
+  void write_node(const ir::Node& node) {
     const auto is_constant = [](const Argument& a) { return a.kind == Argument::Kind::Constant; };
     // What raised, or only answered a question, has had its say in the guards.
     if (node.error || (!node.has_effect() && std::ranges::all_of(node.results, is_constant)))
@@ -270,7 +270,7 @@ class BodyWriter {
 
     bool took_bool = false;
     for (size_t i = 0; i < node.arguments.size(); ++i) took_bool |= is_bool_scalar(node, i);
-    trace::for_each_value(node.results, [&](ValueId id) {
+    ir::for_each_value(node.results, [&](ValueId id) {
       if (tape_.values[id].origin == Origin::State) return;
       if (took_bool) {
         line(c10::str(variable(id), " = torch.to(", variable(id), ", ",
@@ -299,7 +299,7 @@ Weights::Weights(std::string before, std::string after)
 std::string Weights::source_of(size_t index) const { return c10::str(before_, index, after_); }
 
 std::string Weights::of_state(const at::Tensor& tensor) {
-  const auto is_it = [&](const at::Tensor& held) { return trace::same_view(held, tensor); };
+  const auto is_it = [&](const at::Tensor& held) { return ir::same_view(held, tensor); };
   const size_t index = std::ranges::find_if(tensors_, is_it) - tensors_.begin();
   if (index == tensors_.size()) tensors_.push_back(tensor);
   return source_of(index);
@@ -307,7 +307,7 @@ std::string Weights::of_state(const at::Tensor& tensor) {
 
 std::string Weights::of_literal(const at::Tensor& tensor) {
   for (const size_t index : literals_) {
-    if (trace::same_constant(tensors_[index], tensor)) return source_of(index);
+    if (ir::same_constant(tensors_[index], tensor)) return source_of(index);
   }
   literals_.push_back(tensors_.size());
   tensors_.push_back(tensor);

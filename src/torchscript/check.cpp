@@ -37,7 +37,7 @@ void append_tensors(const c10::IValue& tree, Tensors& tensors) {
 struct Freezer final : trace::Interceptor {
   void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override {
     for (const c10::IValue& argument : stack) {
-      for (const at::Tensor& tensor : trace::tensors_in(argument)) {
+      for (const at::Tensor& tensor : ir::tensors_in(argument)) {
         if (tensor.defined() && tensor.requires_grad() && tensor.is_leaf()) {
           tensor.set_requires_grad(false);
         }

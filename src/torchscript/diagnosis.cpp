@@ -65,7 +65,7 @@ class UpsampleTracker final : public trace::Interceptor {
   template <class Visit>
   void for_each_tensor(const torch::jit::Stack& stack, size_t base, Visit&& visit) {
     for (const c10::IValue& value : std::span(stack).subspan(base)) {
-      for (const at::Tensor& tensor : trace::tensors_in(value)) {
+      for (const at::Tensor& tensor : ir::tensors_in(value)) {
         visit(fed_by_[tensor.unsafeGetTensorImpl()]);
       }
     }

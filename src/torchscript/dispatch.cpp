@@ -19,17 +19,17 @@ std::vector<std::string> size_names(const trace::Tape& tape, std::span<const std
 }
 
 // Statements that return the first requirement that a call breaks, or an empty string.
-std::string requirements_of(const runtime::Route& route, std::span<const std::string> inputs,
+std::string requirements_of(const runtime::Branch& branch, std::span<const std::string> inputs,
                             Weights& weights) {
-  const trace::Tape& tape = route.derivation->tape;
-  const trace::Generalization& general = route.derivation->general;
+  const trace::Tape& tape = branch.derivation->tape;
+  const trace::Generalization& general = branch.derivation->general;
   std::string text;
   const auto require = [&](const std::string& condition, const std::string& wording) {
     text += c10::str(text.empty() ? "  if" : "  elif", " not ", condition,
                      ":\n    broken = ", string_literal(wording), "\n");
   };
   for (size_t id = 0; id < tape.input_count; ++id) {
-    const trace::Value& input = tape.values[id];
+    const ir::Value& input = tape.values[id];
     require(c10::str("v", id, ".dim() == ", input.rank()),
             c10::str(inputs[id], ".dim() == ", input.rank()));
     require(c10::str("v", id, ".dtype == ", static_cast<int>(input.dtype)),
@@ -48,10 +48,10 @@ std::string requirements_of(const runtime::Route& route, std::span<const std::st
   for (const guards::Guard& guard : general.guards) {
     require(spelled(guard.condition, sources), guards::to_string(guard, names));
   }
-  if (route.only_confirmed) {
+  if (branch.only_confirmed) {
     std::vector<std::string> confirmed;
-    confirmed.reserve(route.confirmed.size());
-    for (const auto& sizes : route.confirmed) {
+    confirmed.reserve(branch.confirmed.size());
+    for (const auto& sizes : branch.confirmed) {
       confirmed.push_back(string_literal(c10::str(c10::IntArrayRef(sizes))));
     }
     require(c10::str("(str(annotate(List[int], [", joined(sources), "])) in annotate(List[str], [",
@@ -70,7 +70,7 @@ std::vector<size_t> outputs_of(const Method& method, const runtime::Derivation& 
   } else {
     for (size_t i = 0; i < outputs.size(); ++i) chosen.push_back(i);
   }
-  std::erase_if(chosen, [&](size_t i) { return outputs[i].value() == trace::kNoValue; });
+  std::erase_if(chosen, [&](size_t i) { return outputs[i].value() == ir::kNoValue; });
   if (chosen.empty()) throw std::runtime_error("it returns no tensor");
   return chosen;
 }
@@ -89,19 +89,19 @@ std::string dispatch_source(const Method& method, const Convention& convention, 
   std::vector<std::string> bodies;
   std::vector<std::pair<std::string, size_t>> cases;  // requirements, and the body behind them
   std::optional<size_t> result_count;
-  for (const runtime::Route& route : method.routes) {
-    const runtime::Derivation& derivation = *route.derivation;
+  for (const runtime::Branch& branch : method.branches) {
+    const runtime::Derivation& derivation = *branch.derivation;
     const std::vector<size_t> outputs = outputs_of(method, derivation);
     if (result_count.value_or(outputs.size()) != outputs.size()) {
       throw std::runtime_error("the number of tensors that it returns depends on the sizes");
     }
-    if (derivation.recipe.structure != method.routes[0].derivation->recipe.structure) {
+    if (derivation.recipe.structure != method.branches[0].derivation->recipe.structure) {
       throw std::runtime_error("how its result is put together depends on the sizes");
     }
     result_count = outputs.size();
     const size_t body =
         intern(bodies, body_of(derivation.tape, derivation.general, outputs, weights));
-    intern(cases, {requirements_of(route, names, weights), body});
+    intern(cases, {requirements_of(branch, names, weights), body});
   }
 
   std::vector<std::string> variables;

@@ -1,4 +1,4 @@
-// The TorchScript source that tries each route's guards in turn, and runs the one that admits a
+// The TorchScript source that tries each branch's guards in turn, and runs the one that admits a
 // call.
 #pragma once
 

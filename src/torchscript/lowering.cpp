@@ -43,8 +43,8 @@ void lower(const std::string& model, Work&& work) {
 }
 
 void check_weights(const Method& method) {
-  for (const runtime::Route& route : method.routes) {
-    for (const trace::Value& value : route.derivation->tape.values) {
+  for (const runtime::Branch& branch : method.branches) {
+    for (const ir::Value& value : branch.derivation->tape.values) {
       if (value.state.defined() && !value.describes(value.state)) {
         throw std::runtime_error("a weight's type or layout has changed since its last call");
       }
@@ -52,22 +52,23 @@ void check_weights(const Method& method) {
   }
 }
 
-Listing listing_of(const Method& method, const runtime::Route& route) {
-  const runtime::Derivation& derivation = *route.derivation;
+Listing listing_of(const Method& method, const runtime::Branch& branch) {
+  const runtime::Derivation& derivation = *branch.derivation;
   Listing listing{method.name, derivation.entry->specialization};
   graph::Specialization& known = listing.specialization;
   known.input_names = identifiers(method.input_names);
   known.guards = derivation.general.guards;
   known.graph = std::make_shared<const graph::Graph>(
       general_graph(derivation.tape, derivation.general,
-                    concrete_graph(derivation.tape, derivation.recipe.structure)));
+                    trace::concrete_graph(derivation.tape, derivation.recipe.structure)));
   known.graph_hash = hash(*known.graph);
   known.example_sizes.clear();
-  for (const trace::Value& input :
+  for (const ir::Value& input :
        std::span(derivation.tape.values).first(derivation.tape.input_count)) {
     known.example_sizes.insert(known.example_sizes.end(), input.sizes.begin(), input.sizes.end());
   }
-  if (route.only_confirmed) listing.only_at.assign(route.confirmed.begin(), route.confirmed.end());
+  if (branch.only_confirmed)
+    listing.only_at.assign(branch.confirmed.begin(), branch.confirmed.end());
   return listing;
 }
 
@@ -102,8 +103,8 @@ jit::Function& function_defined_by(const std::string& source, const std::string&
 bool gives_same_but_for_tensors(const runtime::Derivation& a, const runtime::Derivation& b) {
   const auto in_result = [&](const trace::SizeUse& use) { return use.node == a.tape.nodes.size(); };
   return a.recipe.same_as(b.recipe) && std::ranges::none_of(a.general.size_uses, in_result) &&
-         std::ranges::equal(a.tape.outputs, b.tape.outputs, trace::same_constant,
-                            &trace::Argument::constant, &trace::Argument::constant);
+         std::ranges::equal(a.tape.outputs, b.tape.outputs, ir::same_constant,
+                            &ir::Argument::constant, &ir::Argument::constant);
 }
 
 }  // namespace
@@ -126,9 +127,9 @@ void export_file(std::span<const Method> methods, const std::filesystem::path& p
       }
       module.define(source, std::make_shared<OperatorResolver>());
     });
-    for (const runtime::Route& route : method.routes) {
-      Listing listing = listing_of(method, route);
-      if (route.only_confirmed ||
+    for (const runtime::Branch& branch : method.branches) {
+      Listing listing = listing_of(method, branch);
+      if (branch.only_confirmed ||
           listed.emplace(method.name, id_of(listing.specialization)).second) {
         listings.push_back(std::move(listing));
       }
@@ -165,8 +166,8 @@ void trace_call(Method method, const runtime::Derivation& taken, std::span<const
       if (!gives_same_but_for_tensors(taken, taken)) {
         throw std::runtime_error("it returns a size as a number, which a trace would bake in");
       }
-      std::erase_if(method.routes, [&](const runtime::Route& route) {
-        return !gives_same_but_for_tensors(*route.derivation, taken);
+      std::erase_if(method.branches, [&](const runtime::Branch& branch) {
+        return !gives_same_but_for_tensors(*branch.derivation, taken);
       });
       function = &function_defined_by(
           dispatch_source(method, {"_weights: List[Tensor]", "", "_weights, "}, weights),

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "runtime/branch_set.h"
 #include "runtime/call.h"
-#include "runtime/coverage.h"
 
 namespace polytrace::torchscript {
 
@@ -19,7 +19,7 @@ struct Method {
   std::string name;   // "decode"
   std::string model;  // "AutoencoderKL.decode"
   std::vector<std::string> input_names;
-  std::vector<runtime::Route> routes;
+  std::vector<runtime::Branch> branches;
   // Which of a tape's outputs to return, of those that are tensors. Unset means all.
   std::function<std::vector<size_t>(const runtime::Recipe&)> select;
 };

@@ -89,7 +89,8 @@ Tape instantiate(const Tape& tape, const Generalization& general, std::span<cons
   return instance;
 }
 
-bool bears_out(const Tape& run, const Generalization& general, std::span<const int64_t> sizes) {
+bool matches_prediction(const Tape& run, const Generalization& general,
+                        std::span<const int64_t> sizes) {
   const auto has_shape = [&](const Value& value, const Shape& shape) {
     return std::ranges::equal(value.sizes, shape, [&](int64_t size, const guards::Expr& expr) {
       return expr.evaluate(sizes) == guards::Number(size);

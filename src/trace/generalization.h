@@ -31,7 +31,8 @@ struct Generalization {
 Tape instantiate(const Tape& tape, const Generalization& general, std::span<const int64_t> sizes);
 
 // Whether a real run at `sizes` had the shapes and layouts that the guards were derived from.
-bool bears_out(const Tape& run, const Generalization& general, std::span<const int64_t> sizes);
+bool matches_prediction(const Tape& run, const Generalization& general,
+                        std::span<const int64_t> sizes);
 
 // The tape as plain data, with every number as it was.
 graph::Graph concrete_graph(const Tape& tape, std::string result_structure);

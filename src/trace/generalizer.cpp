@@ -9,8 +9,8 @@
 
 #include "log/log.h"
 #include "trace/interception.h"
-#include "trace/loans.h"
 #include "trace/refusal.h"
+#include "trace/weight_casts.h"
 
 namespace polytrace::trace {
 namespace {
@@ -81,9 +81,9 @@ class Generalizer final : public Interceptor {
       }
       found_.shapes.push_back(std::move(shape));
     }
-    inquiry_->symbol_count = static_cast<int>(sizes.size());
-    inquiry_->guards = std::make_shared<guards::GuardSet>(
-        std::move(sizes), [locate = locate_] { return (*locate)(); });
+    reads_->symbol_count = static_cast<int>(sizes.size());
+    reads_->guards = std::make_shared<guards::GuardSet>(std::move(sizes),
+                                                        [locate = locate_] { return (*locate)(); });
     *locate_ = [&host] { return host.locate(); };
   }
 
@@ -93,7 +93,7 @@ class Generalizer final : public Interceptor {
 
   void pin_everything(const std::string& source) {
     const auto locate = std::exchange(*locate_, [&] { return source; });
-    inquiry_->pin_everything();
+    reads_->pin_everything();
     *locate_ = locate;
   }
 
@@ -129,8 +129,8 @@ class Generalizer final : public Interceptor {
     const size_t base = stack.size() - node.arguments.size();
     const auto arguments = match(std::span(stack).subspan(base), node.arguments);
     if (node.error) {
-      inquiry_->pin_everything();
-      inquiry_->read_strides = true;
+      reads_->pin_everything();
+      reads_->read_strides = true;
       ++next_;
       std::rethrow_exception(node.error);
     }
@@ -140,7 +140,7 @@ class Generalizer final : public Interceptor {
       mismatch(name_of(op) + ": " + error.what());
     }
     if (tape_.reshapes_in_place) follow_reshape(node, std::span(stack).subspan(base));
-    if (node.lends) return lend(node, stack);
+    if (node.casts_weight) return cast_weight(node, stack);
     stack.resize(base);
     for (const Argument& result : node.results) {
       stack.push_back(materialize(result, {}, [&](ValueId id) { return proxy_for(id); }));
@@ -153,12 +153,12 @@ class Generalizer final : public Interceptor {
   }
 
   void on_end() noexcept override {
-    for (const Loan& loan : loans_) loan.end();
+    for (const WeightCast& swap : weight_casts_) swap.end();
   }
 
  private:
   const Node& current() const { return tape_.nodes[next_]; }
-  guards::GuardSet& guards() const { return *inquiry_->guards; }
+  guards::GuardSet& guards() const { return *reads_->guards; }
 
   // The model may catch the error, so the refusal is also kept.
   [[noreturn]] void refuse(Reason reason, std::string detail) {
@@ -172,22 +172,22 @@ class Generalizer final : public Interceptor {
   }
 
   // A weight cannot be given a stand-in, so its wider copy is a real one.
-  void lend(const Node& cast, torch::jit::Stack& stack) {
+  void cast_weight(const Node& cast, torch::jit::Stack& stack) {
     const size_t base = stack.size() - cast.arguments.size();
     const at::Tensor weight = stack[base].toTensor();
     if (Proxy::of(weight) != nullptr) mismatch("it casts something else");
     const ValueId from = cast.arguments[0].value();
     const ValueId to = cast.results[0].value();
-    Loan* loan = find_loan(loans_, weight);
-    if (loan == nullptr) loan = &loans_.emplace_back(Loan::of(weight, from, to));
-    if (from == loan->state) {
+    WeightCast* swap = find_cast(weight_casts_, weight);
+    if (swap == nullptr) swap = &weight_casts_.emplace_back(WeightCast::of(weight, from, to));
+    if (from == swap->state) {
       cast.op.callBoxed(stack);
     } else {
       stack.resize(base);
-      stack.emplace_back(loan->original.tensor_data());
+      stack.emplace_back(swap->original.tensor_data());
     }
     const at::Tensor& result = stack.back().toTensor();
-    lent_memory_.emplace(to, result.storage().getWeakStorageImpl());
+    cast_memory_.emplace(to, result.storage().getWeakStorageImpl());
     proxies_[to].emplace(result.getIntrusivePtr());
     ++next_;
   }
@@ -195,19 +195,19 @@ class Generalizer final : public Interceptor {
   void allow_assignment(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     const at::Tensor& weight = stack[stack.size() - 2].toTensor();
     const at::Tensor& source = stack.back().toTensor();
-    const bool was_lent = next_ > 0 && tape_.nodes[next_ - 1].lends &&
-                          find_loan(loans_, weight) != nullptr &&
-                          is_lent(source, tape_.nodes[next_ - 1].results[0].value());
-    if (Proxy::of(weight) != nullptr || !(was_lent || weight.is_same(source))) {
+    const bool was_cast = next_ > 0 && tape_.nodes[next_ - 1].casts_weight &&
+                          find_cast(weight_casts_, weight) != nullptr &&
+                          is_weight_cast(source, tape_.nodes[next_ - 1].results[0].value());
+    if (Proxy::of(weight) != nullptr || !(was_cast || weight.is_same(source))) {
       mismatch("it assigns something else to a tensor's `.data`");
     }
     op.callBoxed(stack);
   }
 
-  bool is_lent(const at::Tensor& tensor, ValueId id) const {
+  bool is_weight_cast(const at::Tensor& tensor, ValueId id) const {
     const Value& value = tape_.values[id];
-    const auto memory = lent_memory_.find(value.storage);
-    return memory != lent_memory_.end() && Proxy::of(tensor) == nullptr && tensor.has_storage() &&
+    const auto memory = cast_memory_.find(value.storage);
+    return memory != cast_memory_.end() && Proxy::of(tensor) == nullptr && tensor.has_storage() &&
            tensor.storage().unsafeGetStorageImpl() == memory->second._unsafe_get_target() &&
            tensor.sizes().equals(value.sizes) && tensor.strides().equals(value.strides);
   }
@@ -226,8 +226,8 @@ class Generalizer final : public Interceptor {
     if (const std::optional<WeakTensor>& known = proxies_[id]) {
       if (auto alive = known->lock()) return at::Tensor(std::move(alive));
     }
-    at::Tensor proxy = at::detail::make_tensor<Proxy>(static_cast<ValueId>(id), value,
-                                                      found_.shapes[id], inquiry_);
+    at::Tensor proxy =
+        at::detail::make_tensor<Proxy>(static_cast<ValueId>(id), value, found_.shapes[id], reads_);
     proxies_[id].emplace(proxy.getIntrusivePtr());
     return proxy;
   }
@@ -246,10 +246,10 @@ class Generalizer final : public Interceptor {
     }
   }
 
-  std::vector<SymbolicArgument> match(std::span<const c10::IValue> given,
-                                      std::span<const Argument> taped) {
+  std::vector<rules::SymbolicArgument> match(std::span<const c10::IValue> given,
+                                             std::span<const Argument> taped) {
     if (given.size() != taped.size()) mismatch("it returned something else");
-    std::vector<SymbolicArgument> arguments(given.size());
+    std::vector<rules::SymbolicArgument> arguments(given.size());
     for (size_t i = 0; i < given.size(); ++i) {
       if (!match(given[i], taped[i], i, arguments[i])) {
         mismatch(next_ == tape_.nodes.size()
@@ -261,7 +261,7 @@ class Generalizer final : public Interceptor {
   }
 
   bool match(const c10::IValue& given, const Argument& taped, size_t position,
-             SymbolicArgument& symbolic) {
+             rules::SymbolicArgument& symbolic) {
     if (taped.kind == Kind::Generator) {
       return given.isGenerator() &&
              given.toGenerator() == inputs_.generators[taped.constant.toInt()];
@@ -284,27 +284,27 @@ class Generalizer final : public Interceptor {
   bool stands_for(const at::Tensor& tensor, ValueId id) {
     const Proxy* proxy = Proxy::of(tensor);
     const Value& value = tape_.values[id];
-    if (is_lent(tensor, id)) {
+    if (is_weight_cast(tensor, id)) {
       proxies_[id].emplace(tensor.getIntrusivePtr());
       return true;
     }
     if (proxy == nullptr) return value.state.defined() && same_view(tensor, value.state);
-    if (!proxy->belongs_to(*inquiry_)) return false;
+    if (!proxy->belongs_to(*reads_)) return false;
     const auto alias = std::ranges::find(alias_sources_, id, &std::pair<ValueId, ValueId>::first);
     if (alias == alias_sources_.end()) return !proxy->is_alias() && proxy->id() == id;
     proxies_[id].emplace(tensor.getIntrusivePtr());
     if (proxy->id() == alias->second) return proxy->is_alias();
     // The tape chose another view that is the same memory at this size, and perhaps at no other.
-    inquiry_->pin_everything();
-    inquiry_->read_strides = true;
+    reads_->pin_everything();
+    reads_->read_strides = true;
     const Value& other = tape_.values[proxy->id()];
     return proxy->is_alias() && other.storage == value.storage && other.sizes == value.sizes;
   }
 
   bool match_constant(const c10::IValue& given, const c10::IValue& taped, size_t position,
-                      SymbolicArgument& symbolic) {
+                      rules::SymbolicArgument& symbolic) {
     if (is_wrapped_number(taped)) {
-      symbolic.tensors.emplace_back(SymbolicTensor{{}, taped.toTensor().scalar_type()});
+      symbolic.tensors.emplace_back(rules::SymbolicTensor{{}, taped.toTensor().scalar_type()});
     } else if (!taped.isTensor()) {
       symbolic.value = taped;
     }
@@ -318,7 +318,7 @@ class Generalizer final : public Interceptor {
   }
 
   bool match_element(const c10::IValue& given, const c10::IValue& taped, SizeUse use,
-                     SymbolicArgument& symbolic) {
+                     rules::SymbolicArgument& symbolic) {
     const auto number = number_in(taped);
     const c10::SymNode node = symbol_in(given);
     if (!node) {
@@ -343,11 +343,11 @@ class Generalizer final : public Interceptor {
     return symbol_behind(*value.unsafeToTensorImpl(), value.toTensor(), host_);
   }
 
-  void derive_shapes(const Node& node, std::span<const SymbolicArgument> arguments) {
+  void derive_shapes(const Node& node, std::span<const rules::SymbolicArgument> arguments) {
     if (!node.arguments.empty() && node.arguments[0].kind == Kind::Literal) return;
     std::vector<ValueId> results;
     for_each_value(node.results, [&](ValueId id) { results.push_back(id); });
-    auto shapes = result_shapes(node.op.schema(), arguments, guards());
+    auto shapes = rules::result_shapes(node.op.schema(), arguments, guards());
     if (shapes && agree(*shapes, results)) {
       for (size_t i = 0; i < results.size(); ++i) {
         if (proxies_[results[i]] || tape_.values[results[i]].state.defined()) {
@@ -360,7 +360,7 @@ class Generalizer final : public Interceptor {
     }
     if (log::debugging())
       log::debug("no shape rule for " + name_of(node.op) + ": pinning its sizes");
-    for (const SymbolicArgument& argument : arguments) {
+    for (const rules::SymbolicArgument& argument : arguments) {
       for (const Expr& number : argument.numbers) guards().pin(number);
       for (const auto& tensor : argument.tensors) {
         if (!tensor) continue;
@@ -400,8 +400,8 @@ class Generalizer final : public Interceptor {
     std::erase_if(found_.size_uses,
                   [](const SizeUse& use) { return use.expr.as_constant().has_value(); });
     found_.guards = guards().guards();
-    found_.layout_reads = inquiry_->layout_reads;
-    found_.read_strides = inquiry_->read_strides;
+    found_.layout_reads = reads_->layout_reads;
+    found_.read_strides = reads_->read_strides;
     return std::move(found_);
   }
 
@@ -411,12 +411,12 @@ class Generalizer final : public Interceptor {
   // Shared with the guards, which outlive the host if the model keeps a size.
   std::shared_ptr<std::function<std::string()>> locate_ =
       std::make_shared<std::function<std::string()>>([] { return std::string(); });
-  std::shared_ptr<Inquiry> inquiry_ = std::make_shared<Inquiry>();
+  std::shared_ptr<MetadataReads> reads_ = std::make_shared<MetadataReads>();
   // Weak, since the factories copy a tensor that anyone else still holds.
   std::vector<std::optional<WeakTensor>> proxies_;
   std::vector<std::pair<ValueId, ValueId>> alias_sources_;
-  std::vector<Loan> loans_;
-  std::map<ValueId, c10::weak_intrusive_ptr<c10::StorageImpl>> lent_memory_;
+  std::vector<WeightCast> weight_casts_;
+  std::map<ValueId, c10::weak_intrusive_ptr<c10::StorageImpl>> cast_memory_;
   Generalization found_;
   size_t next_ = 0;
   std::optional<Refusal> refusal_;

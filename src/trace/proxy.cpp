@@ -23,13 +23,14 @@ bool LayoutRead::holds_for(const Metadata& metadata) const {
   return ask(metadata, question, format) == answer;
 }
 
-void Inquiry::pin_everything() const {
+void MetadataReads::pin_everything() const {
   for (int symbol = 0; symbol < symbol_count; ++symbol) guards->pin(guards::Expr::symbol(symbol));
 }
 
-Proxy::Proxy(ValueId id, const Metadata& metadata, Shape shape, std::shared_ptr<Inquiry> inquiry)
+Proxy::Proxy(ValueId id, const Metadata& metadata, Shape shape,
+             std::shared_ptr<MetadataReads> reads)
     : TensorImpl(metadata.keys, c10::scalarTypeToTypeMeta(metadata.dtype), metadata.device),
-      inquiry_(std::move(inquiry)) {
+      reads_(std::move(reads)) {
   key_set_ = metadata.keys;
   version_counter_ = is_inference() ? c10::VariableVersion(c10::VariableVersion::DISABLED)
                                     : c10::VariableVersion(0);
@@ -58,7 +59,7 @@ c10::intrusive_ptr<c10::TensorImpl> Proxy::shallow_copy_and_detach(
     const c10::VariableVersion& /*version*/, bool /*allow_change*/) const {
   Metadata detached = metadata_;
   detached.requires_grad = false;
-  auto alias = c10::make_intrusive<Proxy>(id_, detached, shape_, inquiry_);
+  auto alias = c10::make_intrusive<Proxy>(id_, detached, shape_, reads_);
   alias->is_alias_ = true;
   return alias;
 }
@@ -71,7 +72,7 @@ c10::intrusive_ptr<c10::TensorImpl> Proxy::shallow_copy_and_detach(c10::Variable
 c10::SymIntArrayRef Proxy::sym_sizes_custom() const {
   if (sym_sizes_.size() != shape_.size()) {
     for (const guards::Expr& size : shape_) {
-      sym_sizes_.push_back(to_sym_int(inquiry_->guards->substitute(size), inquiry_->guards));
+      sym_sizes_.push_back(to_sym_int(reads_->guards->substitute(size), reads_->guards));
     }
   }
   return sym_sizes_;
@@ -80,32 +81,30 @@ c10::SymIntArrayRef Proxy::sym_sizes_custom() const {
 guards::Expr Proxy::element_count() const {
   guards::Expr count = 1;
   for (const guards::Expr& size : shape_) count = count * size;
-  return inquiry_->guards->substitute(count);
+  return reads_->guards->substitute(count);
 }
 
-c10::SymInt Proxy::sym_numel_custom() const {
-  return to_sym_int(element_count(), inquiry_->guards);
-}
+c10::SymInt Proxy::sym_numel_custom() const { return to_sym_int(element_count(), reads_->guards); }
 
 int64_t Proxy::numel_custom() const {
-  return std::get<int64_t>(inquiry_->guards->pin(element_count()));
+  return std::get<int64_t>(reads_->guards->pin(element_count()));
 }
 
 c10::IntArrayRef Proxy::sizes_custom() const {
-  for (const guards::Expr& size : shape_) inquiry_->guards->pin(size);
+  for (const guards::Expr& size : shape_) reads_->guards->pin(size);
   return metadata_.sizes;
 }
 
 int64_t Proxy::size_custom(int64_t dim) const {
   const int64_t index = c10::maybe_wrap_dim(dim, metadata_.rank(), /*wrap_scalar=*/false);
-  return std::get<int64_t>(inquiry_->guards->pin(shape_[index]));
+  return std::get<int64_t>(reads_->guards->pin(shape_[index]));
 }
 
 int64_t Proxy::dim_custom() const { return metadata_.rank(); }
 
 c10::IntArrayRef Proxy::strides_custom() const {
-  inquiry_->pin_everything();
-  inquiry_->read_strides = true;
+  reads_->pin_everything();
+  reads_->read_strides = true;
   return metadata_.strides;
 }
 
@@ -136,9 +135,9 @@ c10::SymBool Proxy::sym_is_non_overlapping_and_dense_custom() const {
 bool Proxy::read_layout(Question question, c10::MemoryFormat format) const {
   const bool answer = ask(metadata_, question, format);
   for (size_t dim = 0; dim < shape_.size(); ++dim) {
-    if ((metadata_.sizes[dim] == 1) == answer) inquiry_->guards->decide(eq(shape_[dim], 1));
+    if ((metadata_.sizes[dim] == 1) == answer) reads_->guards->decide(eq(shape_[dim], 1));
   }
-  inquiry_->layout_reads.push_back({id_, question, format, answer});
+  reads_->layout_reads.push_back({id_, question, format, answer});
   return answer;
 }
 

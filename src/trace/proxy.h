@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "trace/rules/shape_rules.h"
+#include "rules/shape_rules.h"
 #include "trace/symbolic_number.h"
 #include "trace/tape.h"
 
@@ -25,7 +25,7 @@ struct LayoutRead {
 };
 
 // What the proxies of one pass have been asked.
-struct Inquiry {
+struct MetadataReads {
   SharedGuards guards;
   int symbol_count = 0;
   std::vector<LayoutRead> layout_reads;
@@ -36,14 +36,14 @@ struct Inquiry {
 
 class Proxy final : public c10::TensorImpl {
  public:
-  Proxy(ValueId id, const Metadata& metadata, Shape shape, std::shared_ptr<Inquiry> inquiry);
+  Proxy(ValueId id, const Metadata& metadata, Shape shape, std::shared_ptr<MetadataReads> reads);
 
   // Null for an ordinary tensor.
   static Proxy* of(const at::Tensor& tensor);
 
   ValueId id() const { return id_; }
   const Shape& shape() const { return shape_; }
-  bool belongs_to(const Inquiry& inquiry) const { return inquiry_.get() == &inquiry; }
+  bool belongs_to(const MetadataReads& reads) const { return reads_.get() == &reads; }
   // Whether it came from another proxy's `.data`, whose id it carries.
   bool is_alias() const { return is_alias_; }
   // Follows an operation that reshapes it in place.
@@ -75,7 +75,7 @@ class Proxy final : public c10::TensorImpl {
   ValueId id_ = kNoValue;
   Metadata metadata_;
   Shape shape_;
-  std::shared_ptr<Inquiry> inquiry_;
+  std::shared_ptr<MetadataReads> reads_;
   bool is_alias_ = false;
   mutable std::vector<c10::SymInt> sym_sizes_;  // made on first use: most are never asked for
 };

@@ -106,7 +106,7 @@ void Recorder::unless_refused(Step&& step) {
 
 void Recorder::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const size_t base = stack.size() - op.schema().arguments().size();
-  unless_refused([&] { follow_loans(); });
+  unless_refused([&] { follow_weight_casts(); });
   tidy_heap();
   if (announces_data_assignment(op)) {
     unless_refused([&] { expect_assignment(stack[base].toTensor(), stack[base + 1].toTensor()); });
@@ -140,8 +140,8 @@ void Recorder::on_hidden_read() {
 }
 
 void Recorder::on_end() noexcept {
-  unless_refused([&] { close_loans(); });
-  loans_.clear();
+  unless_refused([&] { close_weight_casts(); });
+  weight_casts_.clear();
 }
 
 // Whatever is kept of the run lies between the model's freed blocks, so that glibc can neither join
@@ -199,7 +199,7 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
       if (written) node.written.push_back(id);
     });
   }
-  if (!node.written.empty()) check_loans_unwritten(node);
+  if (!node.written.empty()) check_casts_unwritten(node);
   return node;
 }
 
@@ -209,7 +209,7 @@ void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
   // `if mask.all():` has two outcomes and comes early, so each can have a binding of its own.
   // A replay that gets the other answer starts again, and only ATen's effects can be undone.
   ran_custom_code_ |= !is_aten(node.op);
-  node.asks =
+  node.value_guard =
       about_masks && !ran_custom_code_ && node.op.operator_name().name == "aten::is_nonzero";
   const size_t known_values = tape_.values.size();
   for (const c10::IValue& result : results) node.results.push_back(tape_result(node, result));
@@ -248,7 +248,7 @@ Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
   if (!holds_tensors(result)) {
     const std::string& name = node.op.operator_name().name;
     if (is_wrapped_number(result)) throw Refused(Reason::UnsupportedOperation, name);
-    if (!result.isNone() && !result.isTensor() && !node.asks &&
+    if (!result.isNone() && !result.isTensor() && !node.value_guard &&
         std::ranges::find(kMetadataQueries, name) == kMetadataQueries.end()) {
       throw Refused(Reason::ReadsValues, name);
     }

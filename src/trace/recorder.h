@@ -8,9 +8,9 @@
 
 #include "trace/host.h"
 #include "trace/interception.h"
-#include "trace/loans.h"
 #include "trace/refusal.h"
 #include "trace/tape.h"
+#include "trace/weight_casts.h"
 
 namespace polytrace::trace {
 
@@ -46,10 +46,10 @@ class Recorder final : public Interceptor {
   ValueId add_value(const at::Tensor& tensor, Value::Origin origin);
   ValueId add_alias(ValueId source, const at::Tensor& alias);
   void expect_assignment(const at::Tensor& weight, const at::Tensor& source);
-  void follow_loans();
+  void follow_weight_casts();
   bool lives_in(const at::Tensor& tensor, ValueId id) const;
-  void check_loans_unwritten(const Node& node) const;
-  void close_loans();
+  void check_casts_unwritten(const Node& node) const;
+  void close_weight_casts();
   void tidy_heap();
   uint16_t current_modes();
   void check_borrowed(ValueId id, bool escapes) const;
@@ -64,7 +64,7 @@ class Recorder final : public Interceptor {
   std::vector<bool> is_mask_;  // made only of integer or boolean arguments of rank 2 or more
   bool ran_custom_code_ = false;
   std::vector<Borrowed> borrowed_;
-  std::vector<Loan> loans_;
+  std::vector<WeightCast> weight_casts_;
   size_t bytes_made_ = 0;  // by results on the CPU
   size_t bytes_at_sweep_ = 0;
   size_t bytes_at_trim_ = 0;

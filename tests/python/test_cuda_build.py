@@ -27,7 +27,7 @@ def test_without_a_working_toolkit_the_build_is_for_the_cpu(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "polytrace is built without CUDA, since" in result.stdout
     units = json.loads((tmp_path / "compile_commands.json").read_text())
-    assert not any("polytrace_cuda.dir" in unit["command"] for unit in units)
+    assert not any("polytrace_cuda_library.dir" in unit["command"] for unit in units)
 
     result = configure(tmp_path, "-DPOLYTRACE_CUDA=ON")
     assert result.returncode != 0

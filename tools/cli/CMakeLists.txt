@@ -29,4 +29,4 @@ polytrace_unity(polytrace_cli_torchscript)
 set_target_properties(polytrace_cli_torchscript PROPERTIES OUTPUT_NAME polytrace-torchscript
                                                            INSTALL_RPATH "${Libtorch_LIBRARY_DIR}")
 target_link_libraries(polytrace_cli_torchscript PRIVATE polytrace_torchscript polytrace_trace
-                                                        nlohmann_json::nlohmann_json)
+                                                        polytrace_ir nlohmann_json::nlohmann_json)

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/cuda/backend.h"
+#include "backends/cuda/backend.h"
 #include "tests/cpp/cuda/machine.h"
 
 // Shared with the tests through ctypes.
@@ -18,21 +18,21 @@ extern "C" {
 Controls controls{};
 }
 
-namespace polytrace::kernels::cuda::test {
+namespace polytrace::cuda::test {
 namespace {
 
 using Work = std::function<std::vector<at::Tensor>()>;
 
-class FakeGraph final : public Graph {
+class FakeCapture final : public Capture {
  public:
-  FakeGraph(Work work, const bool& in_turn)
+  FakeCapture(Work work, const bool& in_turn)
       : work_(std::move(work)), results_(work_()), in_turn_(in_turn) {
     for (const at::Tensor& result : results_) {
       std::memset(result.storage().mutable_data(), 0xff, result.storage().nbytes());
     }
     ++controls.graphs;
   }
-  ~FakeGraph() override { --controls.graphs; }
+  ~FakeCapture() override { --controls.graphs; }
 
   const std::vector<at::Tensor>& launch() override {
     TORCH_CHECK(in_turn_, "a launch outside a turn");
@@ -58,9 +58,9 @@ class FakePool final : public Pool {
   FakePool() { ++controls.pools; }
   ~FakePool() override { --controls.pools; }
 
-  std::unique_ptr<Graph> capture(Work work) override {
+  std::unique_ptr<Capture> capture(Work work) override {
     TORCH_CHECK(!controls.captures_fail, "operation not permitted when stream is capturing");
-    auto graph = std::make_unique<FakeGraph>(std::move(work), in_turn_);
+    auto graph = std::make_unique<FakeCapture>(std::move(work), in_turn_);
     bytes_ += graph->bytes();
     return graph;
   }
@@ -96,4 +96,4 @@ extern "C" void emulate(bool on) {
   serve_cpu_with(on ? &emulator : nullptr);
 }
 
-}  // namespace polytrace::kernels::cuda::test
+}  // namespace polytrace::cuda::test

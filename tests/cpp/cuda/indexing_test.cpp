@@ -8,7 +8,7 @@
 
 #include "tests/cpp/cuda/machine.h"
 
-namespace polytrace::kernels::cuda::test {
+namespace polytrace::cuda::test {
 namespace {
 
 TEST(Tiling, GivesEachElementToExactlyOneThread) {
@@ -148,4 +148,4 @@ TEST_P(Huge, QuantizeRows) {
 }
 
 }  // namespace
-}  // namespace polytrace::kernels::cuda::test
+}  // namespace polytrace::cuda::test

@@ -9,9 +9,9 @@
 #include <array>
 #include <limits>
 
-#include "kernels/cuda/launch.h"
+#include "backends/cuda/launch.h"
 
-namespace polytrace::kernels::cuda::test {
+namespace polytrace::cuda::test {
 
 struct Machine {
   using Float16 = c10::Half;
@@ -36,4 +36,4 @@ struct Machine {
   }
 };
 
-}  // namespace polytrace::kernels::cuda::test
+}  // namespace polytrace::cuda::test

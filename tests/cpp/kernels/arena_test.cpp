@@ -1,4 +1,4 @@
-#include "kernels/arena.h"
+#include "backends/cpu/arena.h"
 
 #include <gtest/gtest.h>
 
@@ -9,9 +9,9 @@
 #include <span>
 #include <thread>
 
-#include "kernels/cpu/page_pool.h"
+#include "backends/cpu/page_pool.h"
 
-namespace polytrace::kernels {
+namespace polytrace::cpu {
 namespace {
 
 using cpu::PagePool;
@@ -118,4 +118,4 @@ TEST(Arena, LetsATensorGrowOutOfIt) {
 }
 
 }  // namespace
-}  // namespace polytrace::kernels
+}  // namespace polytrace::cpu

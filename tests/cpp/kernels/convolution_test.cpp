@@ -1,4 +1,4 @@
-#include "kernels/cpu/convolution.h"
+#include "backends/cpu/convolution.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/constant_pad_nd.h>
@@ -7,12 +7,14 @@
 #include <array>
 #include <thread>
 
-#include "kernels/arena.h"
-#include "kernels/operators.h"
+#include "backends/cpu/arena.h"
+#include "backends/cpu/operators.h"
 #include "support.h"
 
-namespace polytrace::kernels::test {
+namespace polytrace::cpu::test {
 namespace {
+
+using namespace operators;
 
 using cpu::Algorithm;
 
@@ -241,4 +243,4 @@ TEST(ConvolutionScratch, DoesNotGrowWithTheImage) {
 }
 
 }  // namespace
-}  // namespace polytrace::kernels::test
+}  // namespace polytrace::cpu::test

@@ -1,4 +1,4 @@
-#include "kernels/operators.h"
+#include "backends/cpu/operators.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/gelu.h>
@@ -8,11 +8,13 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/silu.h>
 
-#include "kernels/arena.h"
+#include "backends/cpu/arena.h"
 #include "support.h"
 
-namespace polytrace::kernels::test {
+namespace polytrace::cpu::test {
 namespace {
+
+using namespace operators;
 
 constexpr double kTolerance = 2e-6;
 constexpr double kEps = 1e-5;
@@ -264,4 +266,4 @@ TEST(Operators, NameWhatTheyRefuse) {
 }
 
 }  // namespace
-}  // namespace polytrace::kernels::test
+}  // namespace polytrace::cpu::test

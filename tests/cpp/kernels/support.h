@@ -15,7 +15,7 @@
 #include <random>
 #include <vector>
 
-namespace polytrace::kernels::test {
+namespace polytrace::cpu::test {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
@@ -100,4 +100,4 @@ inline at::Tensor reference_affine(const at::Tensor& input, const at::Tensor& af
   return (silu ? result * result.sigmoid() : result).reshape(input.sizes());
 }
 
-}  // namespace polytrace::kernels::test
+}  // namespace polytrace::cpu::test

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-namespace polytrace::trace::testing {
+namespace polytrace::rules::testing {
 namespace {
 
 using guards::Expr;
@@ -358,4 +358,4 @@ Case pointwise_case(const std::string& name, Holds holds) {
   return {name, {first, {holds, {B, 1, 1}}, {holds, {W}}}, {{"min", 0}}};
 }
 
-}  // namespace polytrace::trace::testing
+}  // namespace polytrace::rules::testing

@@ -7,7 +7,7 @@
 
 #include "guards/expr.h"
 
-namespace polytrace::trace::testing {
+namespace polytrace::rules::testing {
 
 inline constexpr int kSymbols = 6;
 
@@ -49,4 +49,4 @@ std::vector<Case> cases();
 // For an operator that works element by element and so needs no case of its own.
 Case pointwise_case(const std::string& name, Holds holds);
 
-}  // namespace polytrace::trace::testing
+}  // namespace polytrace::rules::testing

@@ -9,9 +9,9 @@
 #include <sstream>
 
 #include "cases.h"
-#include "trace/rules/shape_rules.h"
+#include "rules/shape_rules.h"
 
-namespace polytrace::trace::testing {
+namespace polytrace::rules::testing {
 namespace {
 
 using guards::Expr;
@@ -316,4 +316,4 @@ TEST(IgnoresLayout, IsFalseForRandomReinterpretingAndUnknownOperations) {
 }
 
 }  // namespace
-}  // namespace polytrace::trace::testing
+}  // namespace polytrace::rules::testing

@@ -1,0 +1,240 @@
+// Works on transposed scores, [key, query]. They leave the first product in the layout that the
+// second one needs, and the running softmax never has to sum across a vector.
+#include "backends/cpu/attention.h"
+
+#include <atomic>
+#include <limits>
+#include <numbers>
+
+#include "backends/cpu/scratch.h"
+#include "backends/cpu/threads.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/multiply-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace polytrace::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kTaskQueries = 128;
+constexpr int64_t kMostKeys = kPanelWidth > 16 ? 96 : 192;  // whose scores fit the first cache
+constexpr int64_t kBlockFloats = 96 << 10;                  // of keys and values, for the second
+
+class Attender {
+ public:
+  explicit Attender(const Attention& attention)
+      : a_(attention),
+        depth_(a_.keys.width),
+        width_(a_.values.width),
+        block_(even_piece(a_.keys.length,
+                          std::clamp(kBlockFloats / (depth_ + width_), kLineFloats, kMostKeys),
+                          kLineFloats)),
+        blocks_(divide_up(a_.keys.length, block_)),
+        key_stride_(spread_stride(depth_)),
+        value_stride_(spread_stride(block_)),
+        block_floats_(block_ * key_stride_ + width_ * value_stride_),
+        panel_floats_((depth_ + width_ + 2) * kPanelWidth) {}
+
+  bool run() {
+    const int64_t heads = a_.batch * a_.heads;
+    const int64_t parts = divide_up(a_.queries.length, kTaskQueries);
+    const int64_t score_vectors = heads * divide_up(a_.queries.length, kLanes) * a_.keys.length;
+    const int64_t workers = workers_for(static_cast<double>(score_vectors) *
+                                        (0.55 * static_cast<double>(depth_ + width_) + 8));
+    const int64_t floats = kTaskQueries / kPanelWidth * panel_floats_ + block_ * kPanelWidth;
+    const Scratch<float> packed(heads * blocks_ * block_floats_);
+    const Scratch<float> scratch(workers * floats);
+    for_each_task(heads * blocks_, workers, [&](int64_t task, int64_t /*worker*/) {
+      pack_block(task / blocks_, keys_of(task % blocks_), packed.data() + task * block_floats_);
+    });
+    for_each_task(heads * parts, workers, [&](int64_t task, int64_t worker) {
+      const int64_t head = task / parts;
+      run_task(head, Range{0, a_.queries.length}.part(task % parts, parts, kPanelWidth),
+               packed.data() + head * blocks_ * block_floats_, scratch.data() + worker * floats);
+    });
+    return finite_;
+  }
+
+ private:
+  // Some queries and their running results. Each array has a column for each query.
+  struct Panel {
+    Range rows;
+    int64_t columns;
+    float* queries;
+    float* sums;
+    float* largest;  // one row: the largest score so far
+    float* total;    // one row: the sum of the weights so far
+  };
+
+  [[nodiscard]] Range keys_of(int64_t block) const {
+    return Range{0, a_.keys.length}.piece(block * block_, block_);
+  }
+
+  [[nodiscard]] const float* row_of(const HeadRows& rows, int64_t head, int64_t row) const {
+    return rows.data + head / a_.heads * rows.sample_stride + head % a_.heads * rows.head_stride +
+           row * rows.row_stride;
+  }
+
+  void transpose_rows(const HeadRows& from, int64_t head, Range rows, float factor, float* to,
+                      int64_t stride) const {
+    for (int64_t row = 0; row < rows.count; row += kLanes) {
+      float* next = to + row;
+      for_each_column(row_of(from, head, rows.first + row), from.row_stride, rows.count - row,
+                      from.width, [&](Vector column) POLYTRACE_INLINE {
+                        store(column * splat(factor), next);
+                        next += stride;
+                      });
+    }
+  }
+
+  // The keys as they are, then the values transposed.
+  void pack_block(int64_t head, Range keys, float* to) const {
+    const float* key = row_of(a_.keys, head, keys.first);
+    for (int64_t row = 0; row < keys.count; ++row) {
+      std::copy_n(key + row * a_.keys.row_stride, depth_, to + row * key_stride_);
+    }
+    transpose_rows(a_.values, head, keys, 1, to + block_ * key_stride_, value_stride_);
+  }
+
+  void run_task(int64_t head, Range queries, const float* packed, float* scratch) {
+    const int64_t count = divide_up(queries.count, kPanelWidth);
+    Panel panels[kTaskQueries / kPanelWidth];
+    for (int64_t i = 0; i < count; ++i, scratch += panel_floats_) {
+      panels[i] =
+          begin_panel(head, queries.piece(queries.first + i * kPanelWidth, kPanelWidth), scratch);
+    }
+    Vector poison = splat(0);  // becomes NaN with the first value that is not finite
+    for (int64_t block = 0; block < blocks_; ++block) {
+      for (int64_t i = 0; i < count; ++i) {
+        poison +=
+            add_block(panels[i], keys_of(block).count, packed + block * block_floats_, scratch);
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) poison += end_panel(head, panels[i]);
+    if (sum_of(poison) != 0) finite_ = false;
+  }
+
+  Panel begin_panel(int64_t head, Range rows, float* memory) const {
+    const int64_t columns = round_up(rows.count, kLanes);
+    float* const sums = memory + depth_ * columns;
+    const Panel panel{
+        rows, columns, memory, sums, sums + (width_ + 1) * columns, sums + width_ * columns};
+    // Scores are taken to base 2.
+    transpose_rows(a_.queries, head, rows, static_cast<float>(a_.scale * std::numbers::log2e),
+                   panel.queries, columns);
+    std::fill_n(panel.sums, (width_ + 1) * columns, 0.0F);
+    std::fill_n(panel.largest, columns, std::numeric_limits<float>::lowest());
+    return panel;
+  }
+
+  Vector add_block(const Panel& panel, int64_t keys, const float* block, float* scores) const {
+    Lookahead none(nullptr, 0);
+    multiply({.rows = keys,
+              .depth = depth_,
+              .columns = panel.columns,
+              .left = block,
+              .left_stride = key_stride_,
+              .panel = panel.queries,
+              .out = scores,
+              .out_stride = panel.columns},
+             none);
+    Vector poison = splat(0);
+    for (int64_t column = 0; column < panel.columns; column += kLanes) {
+      poison += weigh(panel, column, keys, scores + column);
+    }
+    multiply({.rows = width_,
+              .depth = keys,
+              .columns = panel.columns,
+              .left = block + block_ * key_stride_,
+              .left_stride = value_stride_,
+              .panel = scores,
+              .out = panel.sums,
+              .out_stride = panel.columns,
+              .addend = panel.sums},
+             none);
+    return poison;
+  }
+
+  // Turns one vector's scores into weights, and brings the earlier sums to the same scale.
+  HWY_NOINLINE Vector weigh(const Panel& panel, int64_t column, int64_t keys, float* scores) const {
+    constexpr int kChains = 4;
+    const int64_t stride = panel.columns;
+    const Vector before = load(panel.largest + column);
+    Vector largest[kChains] = {before, before, before, before};
+    Vector poison[kChains] = {splat(0), splat(0), splat(0), splat(0)};
+    for (int64_t key = 0; key < keys; key += kChains) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kChains; ++i) {
+        const Vector score = load(scores + std::min(key + i, keys - 1) * stride);
+        largest[i] = hn::Max(largest[i], score);
+        poison[i] = hn::MulAdd(score, splat(0), poison[i]);
+      }
+    }
+    const Vector now = hn::Max(hn::Max(largest[0], largest[1]), hn::Max(largest[2], largest[3]));
+    Vector total = splat(0);
+    for (int64_t key = 0; key < keys; ++key, scores += stride) {
+      const Vector weight = power_of_two(load(scores) - now);
+      store(weight, scores);
+      total += weight;
+    }
+    const Vector shrink = power_of_two(before - now);
+    store(now, panel.largest + column);
+    store(hn::MulAdd(load(panel.total + column), shrink, total), panel.total + column);
+    float* sums = panel.sums + column;
+    for (int64_t row = 0; row < width_; ++row, sums += stride) store(load(sums) * shrink, sums);
+    return poison[0] + poison[1] + poison[2] + poison[3];
+  }
+
+  Vector end_panel(int64_t head, const Panel& panel) const {
+    Vector poison = splat(0);
+    for (int64_t column = 0; column < panel.columns; column += kLanes) {
+      const Vector share = splat(1) / load(panel.total + column);
+      float* sums = panel.sums + column;
+      for (int64_t row = 0; row < width_; ++row, sums += panel.columns) {
+        store(load(sums) * share, sums);
+        poison = hn::MulAdd(load(sums), splat(0), poison);
+      }
+    }
+    const int64_t query = head / a_.heads * a_.queries.length + panel.rows.first;
+    for (int64_t row = 0; row < width_; row += kLanes) {
+      float* next = a_.output + (query * a_.heads + head % a_.heads) * width_ + row;
+      for_each_column(panel.sums + row * panel.columns, panel.columns, width_ - row,
+                      panel.rows.count, [&](Vector part) POLYTRACE_INLINE {
+                        store(part, next, width_ - row);
+                        next += a_.heads * width_;
+                      });
+    }
+    return poison;
+  }
+
+  Attention a_;
+  int64_t depth_;
+  int64_t width_;
+  int64_t block_;  // keys
+  int64_t blocks_;
+  int64_t key_stride_;
+  int64_t value_stride_;
+  int64_t block_floats_;
+  int64_t panel_floats_;
+  std::atomic<bool> finite_ = true;
+};
+
+}  // namespace
+
+bool run_attention(const Attention& attention) { return Attender(attention).run(); }
+
+}  // namespace polytrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace polytrace::cpu {
+
+HWY_EXPORT(run_attention);
+
+bool attend(const Attention& attention) { return HWY_DYNAMIC_DISPATCH(run_attention)(attention); }
+
+}  // namespace polytrace::cpu
+#endif

@@ -1,0 +1,57 @@
+// Convolutions over dense channels-last images. A linear layer is a 1x1 convolution of one row.
+#pragma once
+
+#include <cstdint>
+
+namespace polytrace::cpu {
+
+// The sizes along the height or the width.
+struct Axis {
+  int64_t source = 1;  // in memory
+  int64_t image = 1;   // after upsampling
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t padding = 0;  // before the first pixel; that after the last follows from `output`
+  int64_t output = 1;
+};
+
+// See `conv2d` for the meaning. Optional operands are null.
+struct Convolution {
+  int64_t batch = 1;
+  int64_t channels = 1;
+  int64_t filters = 1;
+  Axis y;
+  Axis x;
+  bool upsampled = false;
+  bool silu = false;
+  bool weight_channels_last = false;
+  const float* input = nullptr;
+  const float* weight = nullptr;
+  const float* affine = nullptr;
+  const float* bias = nullptr;
+  const float* sample_bias = nullptr;
+  int64_t sample_bias_stride = 0;
+  const float* residual = nullptr;
+  float* output = nullptr;
+
+  [[nodiscard]] int64_t taps() const { return y.kernel * x.kernel; }
+  [[nodiscard]] int64_t output_pixels() const { return batch * y.output * x.output; }
+};
+
+// With the multiplications that each needs for one output of a 3x3 kernel.
+enum class Algorithm : uint8_t {
+  kDirect,             // 9
+  kWinograd2x2,        // 4
+  kWinograd4x4,        // 2.25
+  kWinogradUpsampled,  // 1.56, where each pixel was exactly doubled
+};
+
+bool applies(Algorithm algorithm, const Convolution& conv);
+
+// The cheapest by a model of the work. It depends on the sizes and the instruction set alone,
+// except that an input with blank pixels is convolved directly.
+Algorithm choose_algorithm(const Convolution& conv);
+
+void convolve(const Convolution& conv, Algorithm algorithm);
+
+}  // namespace polytrace::cpu

@@ -1,0 +1,221 @@
+// Convolution as one matrix product of patches and weights, for any kernel and stride.
+//
+// A task owns some pixels and some filters. For each block of channels it gathers the patches,
+// which then stay in the second-level cache while panel after panel of weights is packed and used.
+#include "backends/cpu/algorithms.h"
+#include "backends/cpu/scratch.h"
+#include "backends/cpu/threads.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/direct.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/multiply-inl.h"
+#include "backends/cpu/operands-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace polytrace::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kFewPixels = 4;
+constexpr int64_t kMostPixels = 192;
+constexpr int64_t kMostDepth = kPanelWidth > 16 ? 640 : 1280;  // a wide panel takes more cache
+constexpr int64_t kLookaheadLines = kMostDepth * kPanelWidth / kLineFloats + kPanelWidth;
+
+// Whether the patches are just the input's pixels.
+bool is_pointwise(const Convolution& conv) {
+  const auto plain = [](const Axis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.output == axis.source;
+  };
+  return plain(conv.y) && plain(conv.x) && !conv.upsampled && conv.affine == nullptr;
+}
+
+// One row of [tap, channel] for each pixel.
+void gather_patches(const Convolution& conv, Range pixels, Range channels, float* to,
+                    int64_t to_stride) {
+  int64_t x = pixels.first % conv.x.output;
+  int64_t y = pixels.first / conv.x.output % conv.y.output;
+  int64_t sample = pixels.first / conv.x.output / conv.y.output;
+  for (int64_t pixel = 0; pixel < pixels.count; ++pixel, to += to_stride) {
+    for (int64_t row = 0; row < conv.y.kernel; ++row) {
+      read_pixels(conv, sample, y * conv.y.stride - conv.y.padding + row,
+                  {x * conv.x.stride - conv.x.padding, conv.x.kernel}, channels,
+                  to + row * conv.x.kernel * channels.count, channels.count);
+    }
+    if (++x < conv.x.output) continue;
+    x = 0;
+    if (++y < conv.y.output) continue;
+    y = 0;
+    ++sample;
+  }
+}
+
+void add_sample_bias(const Convolution& conv, Range pixels, Range filters) {
+  for (int64_t pixel = pixels.first; pixel < pixels.end(); ++pixel) {
+    const int64_t sample = pixel / (conv.y.output * conv.x.output);
+    const float* bias = conv.sample_bias + sample * conv.sample_bias_stride + filters.first;
+    float* out = conv.output + pixel * conv.filters + filters.first;
+    for_each_vector(filters.count, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+      store(load(out + i, lanes) + load(bias + i, lanes), out + i, lanes);
+    });
+  }
+}
+
+// For a few long rows, packing would cost more than the arithmetic. This streams the weights.
+void run_dot_products(const Convolution& conv) {
+  constexpr int64_t kFloatsAhead = 512;
+  const int64_t pixels = conv.output_pixels();
+  const int64_t depth = conv.channels;
+  for_each_row(conv.filters, static_cast<double>(depth), [&](int64_t filter) HWY_ATTR {
+    const float* weights = conv.weight + filter * depth;
+    const float* rows[kFewPixels];
+    Vector sums[kFewPixels];
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < kFewPixels; ++row) {
+      rows[row] = conv.input + std::min(row, pixels - 1) * depth;
+      sums[row] = splat(0);
+    }
+    for_each_vector(depth, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+      __builtin_prefetch(weights + i + kFloatsAhead);
+      const Vector weight = load(weights + i, lanes);
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < kFewPixels; ++row) {
+        sums[row] = hn::MulAdd(weight, load(rows[row] + i, lanes), sums[row]);
+      }
+    });
+    const float bias = conv.bias != nullptr ? conv.bias[filter] : 0;
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < kFewPixels; ++row) {
+      if (row >= pixels) continue;
+      const int64_t at = row * conv.filters + filter;
+      conv.output[at] =
+          sum_of(sums[row]) + bias + (conv.residual != nullptr ? conv.residual[at] : 0);
+    }
+  });
+  if (conv.sample_bias != nullptr) add_sample_bias(conv, {0, pixels}, {0, conv.filters});
+}
+
+struct Blocking {
+  int64_t channels;      // in one block
+  bool gathers;          // or reads the input in place
+  int64_t patch_stride;  // of the gathered or the input's rows
+  int64_t panel_floats;
+};
+
+Blocking choose_blocking(const Convolution& conv) {
+  // Packing scatters the taps, which is slow in a large panel.
+  const int64_t most = conv.taps() == 1 ? kMostDepth : divide_up(kMostDepth / 2, conv.taps());
+  const int64_t multiple = most >= kLineFloats ? kLineFloats : 1;
+  const int64_t channels = even_piece(conv.channels, most / multiple * multiple, multiple);
+  const int64_t depth = channels * conv.taps();
+  const bool gathers = !is_pointwise(conv) || channels < conv.channels;
+  return {channels, gathers, gathers ? spread_stride(depth + kLanes) : conv.channels,
+          round_up(depth * kPanelWidth, kLineFloats)};
+}
+
+void run_task(const Convolution& conv, const Blocking& blocking, Range pixels, Range filters,
+              float* scratch) {
+  float* const panel = scratch;
+  float* const patches = scratch + blocking.panel_floats;
+  const float* lines[kLookaheadLines];
+  const Range all_channels{0, conv.channels};
+  for (int64_t channel = 0; channel < conv.channels; channel += blocking.channels) {
+    const Range channels = all_channels.piece(channel, blocking.channels);
+    const int64_t depth = channels.count * conv.taps();
+    if (blocking.gathers) gather_patches(conv, pixels, channels, patches, blocking.patch_stride);
+    for (int64_t filter = filters.first; filter < filters.end(); filter += kPanelWidth) {
+      const Range columns = filters.piece(filter, kPanelWidth);
+      pack_weights(conv, columns, channels, panel);
+
+      Lookahead lookahead(lines, kLookaheadLines);
+      if (columns.end() < filters.end()) {
+        expect_weights(conv, filters.piece(columns.end(), kPanelWidth), channels, lookahead);
+      } else if (channels.end() < conv.channels) {
+        expect_weights(conv, filters.piece(filters.first, kPanelWidth),
+                       all_channels.piece(channels.end(), blocking.channels), lookahead);
+      }
+      lookahead.spread_over(lookahead_steps(pixels.count, depth));
+
+      const int64_t corner = pixels.first * conv.filters + filter;
+      Product product{.rows = pixels.count,
+                      .depth = depth,
+                      .columns = columns.count,
+                      .left = blocking.gathers ? patches : conv.input + pixels.first * depth,
+                      .left_stride = blocking.patch_stride,
+                      .panel = panel,
+                      .out = conv.output + corner,
+                      .out_stride = conv.filters};
+      if (channel > 0) {
+        product.addend = product.out;
+      } else {
+        if (conv.bias != nullptr) product.bias = conv.bias + filter;
+        if (conv.residual != nullptr) product.addend = conv.residual + corner;
+      }
+      multiply(product, lookahead);
+    }
+  }
+  if (conv.sample_bias != nullptr) add_sample_bias(conv, pixels, filters);
+}
+
+}  // namespace
+
+double estimate_direct(const Convolution& conv) {
+  const auto pixels = static_cast<double>(conv.output_pixels());
+  const auto weight_vectors =
+      static_cast<double>(conv.taps() * conv.channels * divide_up(conv.filters, kLanes));
+  const auto channel_vectors = static_cast<double>(divide_up(conv.channels, kLanes));
+  const double patch = static_cast<double>(conv.taps()) * (8 + channel_vectors * read_cycles(conv));
+  return weight_vectors * (0.55 * pixels + 3) + pixels * patch;
+}
+
+void run_direct(const Convolution& conv) {
+  if (is_pointwise(conv) && conv.output_pixels() <= kFewPixels && conv.channels >= 16 * kLanes) {
+    return run_dot_products(conv);
+  }
+  const Blocking blocking = choose_blocking(conv);
+  const Range pixels{0, conv.output_pixels()};
+  const int64_t workers = workers_for(estimate_direct(conv));
+  const int64_t panels = divide_up(conv.filters, kPanelWidth);
+
+  // Several tasks for each worker even out their speeds, if a task's filters still repay gathering.
+  int64_t pixel_parts = divide_up(pixels.count, kMostPixels);
+  int64_t filter_parts = 1;
+  if (workers > 1) {
+    filter_parts = std::clamp<int64_t>(conv.filters / 256, 1, divide_up(4 * workers, pixel_parts));
+    if (pixel_parts == 1 && conv.filters > pixels.count) {
+      filter_parts = std::min(round_up(filter_parts, workers), panels);
+    }
+    while (pixel_parts * filter_parts % workers != 0 && pixel_parts * filter_parts < 8 * workers) {
+      ++pixel_parts;
+    }
+  }
+
+  const int64_t most_pixels = round_up(divide_up(pixels.count, pixel_parts), kBlockRows);
+  const int64_t floats =
+      blocking.panel_floats + (blocking.gathers ? most_pixels * blocking.patch_stride : 0);
+  const Scratch<float> scratch(workers * floats);
+  for_each_task(pixel_parts * filter_parts, workers, [&](int64_t task, int64_t worker) {
+    const Range rows = pixels.part(task / filter_parts, pixel_parts, kBlockRows);
+    const Range filters =
+        Range{0, conv.filters}.part(task % filter_parts, filter_parts, kPanelWidth);
+    if (rows.count > 0) run_task(conv, blocking, rows, filters, scratch.data() + worker * floats);
+  });
+}
+
+}  // namespace polytrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace polytrace::cpu {
+
+HWY_EXPORT(estimate_direct);
+HWY_EXPORT(run_direct);
+
+double direct_cycles(const Convolution& conv) {
+  return HWY_DYNAMIC_DISPATCH(estimate_direct)(conv);
+}
+
+void convolve_directly(const Convolution& conv) { HWY_DYNAMIC_DISPATCH(run_direct)(conv); }
+
+}  // namespace polytrace::cpu
+#endif

@@ -1,0 +1,43 @@
+// The matrix product under every convolution and linear layer.
+#if defined(POLYTRACE_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef POLYTRACE_MULTIPLY_INL_H
+#undef POLYTRACE_MULTIPLY_INL_H
+#else
+#define POLYTRACE_MULTIPLY_INL_H
+#endif
+
+#include "backends/cpu/lookahead.h"
+#include "backends/cpu/vectors-inl.h"
+
+namespace polytrace::cpu::HWY_NAMESPACE {
+
+// The sums that stay in registers: 12 of 16, or 24 of 32.
+inline constexpr int kBlockRows = 6;
+inline constexpr int kPanelVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
+inline constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
+
+// out = left * panel + bias + addend, for at most `kPanelWidth` columns.
+struct Product {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  const float* left;
+  int64_t left_stride;
+  const float* panel;  // [depth, columns rounded up to whole vectors]
+  float* out;
+  int64_t out_stride;
+  const float* bias = nullptr;        // one row
+  const float* addend = nullptr;      // with the stride of `out`, and may be `out`
+  const float* next_panel = nullptr;  // to prefetch
+};
+
+// How often `multiply` steps its lookahead.
+constexpr int64_t lookahead_steps(int64_t rows, int64_t depth) {
+  return divide_up(rows, kBlockRows) * divide_up(depth, kLineFloats);
+}
+
+void multiply(const Product& product, Lookahead& lookahead);
+
+}  // namespace polytrace::cpu::HWY_NAMESPACE
+
+#endif

@@ -1,0 +1,211 @@
+#include "backends/cpu/normalization.h"
+
+#include <cmath>
+
+#include "backends/cpu/scratch.h"
+#include "backends/cpu/threads.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/normalization.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace polytrace::cpu::HWY_NAMESPACE {
+namespace {
+
+struct Moments {
+  double sum = 0;
+  double squares = 0;
+};
+
+template <int kRows>
+HWY_INLINE void add_deviations(const float* rows, const float* origin, int64_t width, float* sums,
+                               float* squares) {
+  for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+    const Vector center = load(origin + i, lanes);
+    Vector sum = splat(0);
+    Vector square = splat(0);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Vector deviation = load(rows + row * width + i, lanes) - center;
+      sum += deviation;
+      square = hn::MulAdd(deviation, deviation, square);
+    }
+    store(load(sums + i) + sum, sums + i);
+    store(load(squares + i) + square, squares + i);
+  });
+}
+
+// Adds the moments of a matrix, whose columns form equal groups. Floats only ever sum the distances
+// from a nearby row, so a large mean cancels in double precision. `scratch` holds two padded rows.
+void add_moments(const float* matrix, int64_t rows, int64_t width, int64_t groups, float* scratch,
+                 Moments* moments) {
+  constexpr int64_t kRowsPerOrigin = 256;
+  constexpr int kRowsAtOnce = 8;
+  const int64_t padded = round_up(width, kLanes);
+  const int64_t group_width = width / groups;
+  float* const sums = scratch;
+  float* const squares = scratch + padded;
+  for (int64_t first = 0; first < rows; first += kRowsPerOrigin) {
+    const int64_t count = std::min(kRowsPerOrigin, rows - first);
+    const float* origin = matrix + first * width;
+    std::fill_n(scratch, 2 * padded, 0.0F);
+    int64_t row = 0;
+    for (; row + kRowsAtOnce <= count; row += kRowsAtOnce) {
+      add_deviations<kRowsAtOnce>(origin + row * width, origin, width, sums, squares);
+    }
+    for (; row < count; ++row)
+      add_deviations<1>(origin + row * width, origin, width, sums, squares);
+
+    for (int64_t group = 0; group < groups; ++group) {
+      Moments total = moments[group];
+      for (int64_t i = group * group_width; i < (group + 1) * group_width; ++i) {
+        const double center = origin[i];
+        const double sum = center * static_cast<double>(count) + sums[i];
+        total.sum += sum;
+        total.squares += center * (sum + sums[i]) + squares[i];
+      }
+      moments[group] = total;
+    }
+  }
+}
+
+void write_affine(const GroupNorm& norm, int64_t group, const Moments& moments, float* affine) {
+  const int64_t width = norm.channels / norm.groups;
+  const auto count = static_cast<double>(width * norm.pixels);
+  const double mean = moments.sum / count;
+  const double variance = std::max(moments.squares / count - mean * mean, 0.0);
+  const auto [weight, bias, eps] = norm.parameters;
+  const double inverse_deviation = 1 / std::sqrt(variance + eps);
+  for (int64_t c = group * width; c < (group + 1) * width; ++c) {
+    affine[c] = static_cast<float>(inverse_deviation * (weight != nullptr ? weight[c] : 1));
+    affine[norm.channels + c] =
+        static_cast<float>((bias != nullptr ? bias[c] : 0) - mean * affine[c]);
+  }
+}
+
+// Several rows at once, since each is one long chain of dependent operations.
+template <int kRows>
+void normalize_rows(const float* rows, int64_t width, const NormParameters& parameters,
+                    float* out) {
+  const Floats tag;
+  const Vector share = splat(1 / static_cast<float>(width));
+  Vector mean[kRows];
+  Vector correction[kRows];  // the deviations' own mean, which rounding took from the first sum
+  Vector scale[kRows];
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) mean[row] = correction[row] = scale[row] = splat(0);
+
+  for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) mean[row] += load(rows + row * width + i, lanes);
+  });
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) mean[row] = hn::SumOfLanes(tag, mean[row]) * share;
+
+  for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      Vector deviation = load(rows + row * width + i, lanes) - mean[row];
+      if (lanes < kLanes) deviation = hn::IfThenElseZero(hn::FirstN(tag, lanes), deviation);
+      correction[row] += deviation;
+      scale[row] = hn::MulAdd(deviation, deviation, scale[row]);
+    }
+  });
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) {
+    correction[row] = hn::SumOfLanes(tag, correction[row]) * share;
+    const Vector variance =
+        hn::SumOfLanes(tag, scale[row]) * share - correction[row] * correction[row];
+    scale[row] = splat(1) / hn::Sqrt(hn::Abs(variance) + splat(static_cast<float>(parameters.eps)));
+  }
+
+  const float* const weights = parameters.weight;
+  const float* const biases = parameters.bias;
+  for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+    const Vector weight = weights != nullptr ? load(weights + i, lanes) : splat(1);
+    const Vector bias = biases != nullptr ? load(biases + i, lanes) : splat(0);
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      const Vector deviation = load(rows + row * width + i, lanes) - mean[row] - correction[row];
+      store(hn::MulAdd(deviation * scale[row], weight, bias), out + row * width + i, lanes);
+    }
+  });
+}
+
+}  // namespace
+
+void run_group_norm(const GroupNorm& norm, float* affine) {
+  // A matrix is a sample if the channels are last, and otherwise a group, folded to a fixed width.
+  constexpr int64_t kFoldedWidth = 64;
+  const int64_t matrices = norm.channels_last ? norm.batch : norm.batch * norm.groups;
+  const int64_t groups = norm.channels_last ? norm.groups : 1;
+  const int64_t width = norm.channels_last ? norm.channels : kFoldedWidth;
+  const int64_t floats = norm.batch * norm.channels * norm.pixels / matrices;
+  const Range rows{0, floats / width};
+  // The slabs do not depend on the number of threads, and so neither does the result.
+  const int64_t slabs = std::clamp<int64_t>(rows.count / 256, 1, divide_up(64, matrices));
+
+  const int64_t workers = workers_for(0.3 * static_cast<double>(matrices * floats));
+  const int64_t scratch_floats = 2 * round_up(width, kLineFloats);
+  const Scratch<float> scratch(workers * scratch_floats);
+  const Scratch<Moments> moments(matrices * slabs * groups);
+  for_each_task(matrices * slabs, workers, [&](int64_t task, int64_t worker) {
+    const float* matrix = norm.input + task / slabs * floats;
+    const Range slab = rows.part(task % slabs, slabs);
+    float* own = scratch.data() + worker * scratch_floats;
+    Moments* result = moments.data() + task * groups;
+    std::uninitialized_fill_n(result, groups, Moments{});
+    add_moments(matrix + slab.first * width, slab.count, width, groups, own, result);
+    if (slab.end() == rows.count && floats % width != 0) {
+      add_moments(matrix + rows.count * width, 1, floats % width, 1, own, result);
+    }
+  });
+
+  for (int64_t index = 0; index < matrices * groups; ++index) {
+    const Moments* first = moments.data() + index / groups * slabs * groups + index % groups;
+    Moments total;
+    for (int64_t slab = 0; slab < slabs; ++slab) {
+      total.sum += first[slab * groups].sum;
+      total.squares += first[slab * groups].squares;
+    }
+    write_affine(norm, index % norm.groups, total,
+                 affine + index / norm.groups * 2 * norm.channels);
+  }
+}
+
+void run_layer_norm(const float* input, int64_t rows, int64_t width,
+                    const NormParameters& parameters, float* output) {
+  constexpr int64_t kRowsAtOnce = 4;
+  const double cycles = kRowsAtOnce * (0.5 * static_cast<double>(width) + 20);
+  for_each_row(rows / kRowsAtOnce, cycles, [&](int64_t index) {
+    const int64_t first = index * kRowsAtOnce * width;
+    normalize_rows<kRowsAtOnce>(input + first, width, parameters, output + first);
+  });
+  for (int64_t row = rows - rows % kRowsAtOnce; row < rows; ++row) {
+    normalize_rows<1>(input + row * width, width, parameters, output + row * width);
+  }
+}
+
+}  // namespace polytrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace polytrace::cpu {
+
+HWY_EXPORT(run_group_norm);
+HWY_EXPORT(run_layer_norm);
+
+void group_norm_affine(const GroupNorm& norm, float* affine) {
+  HWY_DYNAMIC_DISPATCH(run_group_norm)(norm, affine);
+}
+
+void layer_norm(const float* input, int64_t rows, int64_t width, const NormParameters& parameters,
+                float* output) {
+  HWY_DYNAMIC_DISPATCH(run_layer_norm)(input, rows, width, parameters, output);
+}
+
+}  // namespace polytrace::cpu
+#endif

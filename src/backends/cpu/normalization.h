@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+namespace polytrace::cpu {
+
+// Either pointer may be null.
+struct NormParameters {
+  const float* weight;
+  const float* bias;
+  double eps;
+};
+
+struct GroupNorm {
+  int64_t batch;
+  int64_t channels;
+  int64_t pixels;
+  int64_t groups;
+  bool channels_last;  // or contiguous
+  const float* input;
+  NormParameters parameters;
+};
+
+// Writes [batch, 2, channels]: the scales, then the shifts.
+void group_norm_affine(const GroupNorm& norm, float* affine);
+
+void layer_norm(const float* input, int64_t rows, int64_t width, const NormParameters& parameters,
+                float* output);
+
+}  // namespace polytrace::cpu

@@ -1,0 +1,233 @@
+// Lays the operators' arguments out for the kernels.
+#include "backends/cuda/operators.h"
+
+#include <ATen/ops/conv2d.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linear.h>
+#include <torch/library.h>
+
+#include "backends/cuda/backend.h"
+
+namespace polytrace::cuda {
+namespace {
+
+using MaybeTensor = std::optional<at::Tensor>;
+
+// Keeps the dense forms of one operator's arguments alive, and finds how wide its loads may be.
+class Operands {
+ public:
+  Operands(const at::Tensor& model, int64_t width)
+      : options_(model.options()),
+        backend_(backend_for(model.device())),
+        pack_(kPackBytes / static_cast<int>(model.element_size())) {
+    const at::ScalarType dtype = model.scalar_type();
+    TORCH_CHECK(backend_ != nullptr && model.numel() > 0 &&
+                    (dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat),
+                "polytrace: no CUDA kernel takes a ", model.toString(), model.sizes());
+    if (dtype != at::kFloat) element_ = dtype == at::kHalf ? Element::kFloat16 : Element::kBFloat16;
+    if (width % pack_ != 0) pack_ = 1;
+  }
+
+  // Null if it is absent.
+  const void* read(const MaybeTensor& tensor, at::IntArrayRef sizes) {
+    if (!tensor || !tensor->defined()) return nullptr;
+    TORCH_CHECK(tensor->sizes() == sizes && tensor->dtype() == options_.dtype() &&
+                    tensor->device() == options_.device(),
+                "polytrace: expected sizes ", sizes, " and ", options_, ", but got a ",
+                tensor->toString(), tensor->sizes());
+    const void* data = held_.emplace_back(tensor->contiguous()).const_data_ptr();
+    if (reinterpret_cast<uintptr_t>(data) % kPackBytes != 0) pack_ = 1;
+    return data;
+  }
+  const void* read(const at::Tensor& tensor) { return read(tensor, tensor.sizes()); }
+
+  // `sample` is [batch or 1, channels, 1, 1].
+  Biases read_biases(const MaybeTensor& channel, const MaybeTensor& sample, int64_t batch,
+                     int64_t channels) {
+    const bool shared = !sample || sample->size(0) == 1;
+    return {read(channel, {channels}), read(sample, {shared ? 1 : batch, channels, 1, 1}),
+            shared ? 0 : channels};
+  }
+
+  // Valid once everything has been read.
+  int pack() const { return pack_; }
+
+  at::Tensor make(at::IntArrayRef sizes) const { return at::empty(sizes, options_); }
+  at::Tensor make(at::IntArrayRef sizes, at::ScalarType dtype) const {
+    return at::empty(sizes, options_.dtype(dtype));
+  }
+
+  template <class Kernel>
+  void launch(const Kernel& kernel) const {
+    backend_->launch(options_.device(), {element_, kernel});
+  }
+
+ private:
+  at::TensorOptions options_;
+  Backend* backend_;
+  int pack_;
+  Element element_ = Element::kFloat32;
+  c10::SmallVector<at::Tensor, 6> held_;
+};
+
+at::Tensor channels_to_back(const at::Tensor& image) { return image.movedim(1, -1); }
+at::Tensor channels_to_front(const at::Tensor& pixels) { return pixels.movedim(-1, 1); }
+
+// `Kernel` turns a 3x3 weight into one with `filters` filters of `side` x `side`.
+template <class Kernel>
+at::Tensor rearrange(const at::Tensor& weight, int64_t filters, int64_t side) {
+  const int64_t channels = weight.size(1);
+  Operands operands(weight, channels);
+  const void* source = operands.read(weight, {weight.size(0), channels, 3, 3});
+  const at::Tensor output = operands.make({filters, side, side, channels});
+  const Tiling tiling = Tiling::of(1, weight.size(0), channels, operands.pack(), 4096, 1);
+  operands.launch(Kernel{{tiling}, source, output.mutable_data_ptr()});
+  return channels_to_front(output);
+}
+
+at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight, at::IntArrayRef stride,
+                    at::IntArrayRef padding, at::IntArrayRef dilation) {
+  const bool transposes = weight.size(2) == 3 && weight.size(3) == 3 && weight.is_contiguous();
+  return at::conv2d(input.contiguous(at::MemoryFormat::ChannelsLast),
+                    transposes ? rearrange<TransposeFilters>(weight, weight.size(0), 3) : weight,
+                    {}, stride, padding, dilation);
+}
+
+// A 1x1 convolution as a matrix product, which adds its bias for free.
+at::Tensor mix_channels(const at::Tensor& input, const at::Tensor& weight,
+                        const MaybeTensor& bias) {
+  return channels_to_front(
+      at::linear(channels_to_back(input).contiguous(), weight.flatten(1), bias));
+}
+
+at::Tensor upsample_convolve(const at::Tensor& input, const at::Tensor& weight,
+                             const MaybeTensor& bias) {
+  const int64_t batch = input.size(0);
+  const int64_t filters = weight.size(0);
+  const int64_t height = 2 * input.size(2);
+  const int64_t width = 2 * input.size(3);
+  Operands operands(input, filters);
+  const void* parities = operands.read(channels_to_back(
+      convolve(input, rearrange<FoldFilters>(weight, 4 * filters, 2), {1, 1}, {1, 1}, {1, 1})));
+  const void* shift = operands.read(bias, {filters});
+  const at::Tensor output = operands.make({batch, height, width, filters});
+  const Tiling tiling = Tiling::of(batch * height, width, filters, operands.pack());
+  operands.launch(Interleave{{tiling}, height, parities, shift, output.mutable_data_ptr()});
+  return channels_to_front(output);
+}
+
+at::Tensor add_biases(const at::Tensor& input, const MaybeTensor& bias,
+                      const MaybeTensor& sample_bias, const MaybeTensor& residual) {
+  const at::Tensor pixels = channels_to_back(input);
+  const int64_t batch = input.size(0);
+  const int64_t channels = input.size(1);
+  Operands operands(input, channels);
+  const void* source = operands.read(pixels);
+  const Biases biases = operands.read_biases(bias, sample_bias, batch, channels);
+  const void* other =
+      residual ? operands.read(channels_to_back(*residual), pixels.sizes()) : nullptr;
+  const at::Tensor output = operands.make(pixels.sizes());
+  const Tiling tiling =
+      Tiling::of(batch, input.numel() / batch / channels, channels, operands.pack());
+  operands.launch(AddBiases{{tiling}, source, biases, other, output.mutable_data_ptr()});
+  return channels_to_front(output);
+}
+
+at::Tensor normalize_groups(const at::Tensor& input, const MaybeTensor& bias,
+                            const MaybeTensor& sample_bias, int64_t groups,
+                            const MaybeTensor& weight, const MaybeTensor& shift, double eps,
+                            bool silu) {
+  const at::Tensor pixels = channels_to_back(input);
+  const int64_t batch = input.size(0);
+  const int64_t channels = input.size(1);
+  Operands operands(input, channels);
+  TORCH_CHECK(groups > 0 && channels % groups == 0, "polytrace: ", channels,
+              " channels do not divide into ", groups, " groups");
+  const int64_t rows = input.numel() / batch / channels;
+  const void* source = operands.read(pixels);
+  const Biases biases = operands.read_biases(bias, sample_bias, batch, channels);
+  const void* scales = operands.read(weight, {channels});
+  const void* shifts = operands.read(shift, {channels});
+
+  // Fewer and longer chunks, since a single block joins all those of a group.
+  const Tiling coarse = Tiling::of(batch, rows, channels, operands.pack(), 512, 8);
+  const at::Tensor moments = operands.make({batch, coarse.chunks, 2, channels}, at::kFloat);
+  const at::Tensor affine = operands.make({batch, 2, channels}, at::kFloat);
+  const at::Tensor output = operands.make(pixels.sizes());
+  operands.launch(ChannelMoments{coarse, source, moments.mutable_data_ptr<float>()});
+  operands.launch(GroupAffine{coarse, groups, moments.const_data_ptr<float>(), biases, scales,
+                              shifts, static_cast<float>(eps), affine.mutable_data_ptr<float>()});
+  const Tiling fine = Tiling::of(batch, rows, channels, operands.pack());
+  operands.launch(
+      ApplyAffine{{fine}, source, affine.const_data_ptr<float>(), silu, output.mutable_data_ptr()});
+  return channels_to_front(output);
+}
+
+// Returns `input + residual`, or nothing without a residual, and then the norm.
+std::tuple<at::Tensor, at::Tensor> normalize_rows(const at::Tensor& input,
+                                                  const MaybeTensor& residual,
+                                                  const MaybeTensor& weight,
+                                                  const MaybeTensor& shift, double eps) {
+  const int64_t width = input.size(-1);
+  Operands operands(input, width);
+  const void* source = operands.read(input);
+  const void* other = operands.read(residual, input.sizes());
+  const void* scales = operands.read(weight, {width});
+  const void* shifts = operands.read(shift, {width});
+  const at::Tensor sum = other != nullptr ? operands.make(input.sizes()) : at::Tensor();
+  const at::Tensor output = operands.make(input.sizes());
+  const RowTiling tiling{input.numel() / width, width, operands.pack()};
+  operands.launch(LayerNorm{tiling, source, other, scales, shifts, static_cast<float>(eps),
+                            sum.defined() ? sum.mutable_data_ptr() : nullptr,
+                            output.mutable_data_ptr()});
+  return {sum, output};
+}
+
+at::Tensor gate(const at::Tensor& input) {
+  TORCH_CHECK(input.size(-1) % 2 == 0, "polytrace: cannot halve the rows of ", input.sizes());
+  at::DimVector sizes(input.sizes());
+  const int64_t width = sizes.back() /= 2;
+  Operands operands(input, width);
+  const void* source = operands.read(input);
+  at::Tensor output = operands.make(sizes);
+  const Tiling tiling = Tiling::of(1, output.numel() / width, width, operands.pack());
+  operands.launch(Geglu{{tiling}, source, output.mutable_data_ptr()});
+  return output;
+}
+
+}  // namespace
+
+std::pair<at::Tensor, at::Tensor> quantize_rows(const at::Tensor& matrix) {
+  Operands operands(matrix, matrix.size(1));
+  const void* source = operands.read(matrix);
+  const at::Tensor scales = operands.make({matrix.size(0), 1}, at::kFloat);
+  const at::Tensor output = operands.make(matrix.sizes(), at::kFloat8_e4m3fn);
+  const RowTiling tiling{matrix.size(0), matrix.size(1), operands.pack()};
+  operands.launch(
+      QuantizeRows{tiling, source, scales.mutable_data_ptr<float>(), output.mutable_data_ptr()});
+  return {output, scales};
+}
+
+TORCH_LIBRARY_FRAGMENT(polytrace, library) {
+  library.def(
+      "cuda_conv2d(Tensor input, Tensor weight, int[] stride, int[] padding, int[] dilation) -> "
+      "Tensor",
+      &convolve);
+  library.def("cuda_conv1x1(Tensor input, Tensor weight, Tensor? bias) -> Tensor", &mix_channels);
+  library.def("cuda_upsample_conv2d(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
+              &upsample_convolve);
+  library.def(
+      "cuda_add(Tensor input, Tensor? bias, Tensor? sample_bias, Tensor? residual) -> Tensor",
+      &add_biases);
+  library.def(
+      "cuda_group_norm(Tensor input, Tensor? bias, Tensor? sample_bias, int groups, "
+      "Tensor? weight, Tensor? shift, float eps, bool silu) -> Tensor",
+      &normalize_groups);
+  library.def(
+      "cuda_layer_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? shift, float eps) "
+      "-> (Tensor, Tensor)",
+      &normalize_rows);
+  library.def("cuda_geglu(Tensor input) -> Tensor", &gate);
+}
+
+}  // namespace polytrace::cuda

@@ -1,0 +1,142 @@
+#include "ir/program.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace polytrace::ir {
+namespace {
+
+bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  if (a.dtype() != b.dtype() || a.device() != b.device() || a.sizes() != b.sizes()) return false;
+  if (a.numel() == 0 || a.is_meta()) return true;
+  const at::Tensor left = a.cpu().contiguous();
+  const at::Tensor right = b.cpu().contiguous();
+  return std::memcmp(left.const_data_ptr(), right.const_data_ptr(), left.nbytes()) == 0;
+}
+
+bool same_arguments(std::span<const Argument> a, std::span<const Argument> b) {
+  return std::ranges::equal(a, b, [](const Argument& x, const Argument& y) {
+    return x.kind == y.kind && x.values == y.values && same_constant(x.constant, y.constant);
+  });
+}
+
+}  // namespace
+
+std::vector<int64_t> Inputs::sizes() const {
+  std::vector<int64_t> all;
+  for (const at::Tensor& tensor : tensors) {
+    all.insert(all.end(), tensor.sizes().begin(), tensor.sizes().end());
+  }
+  return all;
+}
+
+Metadata Metadata::of(const at::Tensor& tensor) {
+  return {c10::DimVector(tensor.sizes()),
+          c10::DimVector(tensor.strides()),
+          tensor.scalar_type(),
+          tensor.device(),
+          tensor.key_set(),
+          tensor.requires_grad()};
+}
+
+bool Metadata::describes(const at::Tensor& tensor) const {
+  return keys == tensor.key_set() && dtype == tensor.scalar_type() && device == tensor.device() &&
+         tensor.sizes().equals(sizes) && tensor.strides().equals(strides) &&
+         requires_grad == tensor.requires_grad();
+}
+
+std::string Program::answers() const {
+  std::string all;
+  for (const Node& node : nodes) {
+    if (node.value_guard) all += node.results[0].constant.toBool() ? 'y' : 'n';
+  }
+  return all;
+}
+
+bool is_wrapped_number(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined() &&
+         value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+std::optional<guards::Number> number_in(const c10::IValue& value) {
+  if (value.isInt()) return value.toInt();
+  if (value.isDouble()) return value.toDouble();
+  if (value.isBool()) return value.toBool();
+  if (!is_wrapped_number(value)) return std::nullopt;
+  const at::Tensor& tensor = value.toTensor();
+  if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
+  if (tensor.scalar_type() == at::kDouble) return *tensor.const_data_ptr<double>();
+  if (tensor.scalar_type() == at::kBool) return *tensor.const_data_ptr<bool>();
+  return std::nullopt;
+}
+
+bool same_constant(const c10::IValue& a, const c10::IValue& b) {
+  if (a.isTensor() && b.isTensor()) {
+    const at::Tensor& x = a.toTensor();
+    const at::Tensor& y = b.toTensor();
+    return x.is_same(y) || (x.defined() && y.defined() && same_bytes(x, y));
+  }
+  if (a.isList() && b.isList()) {
+    return std::ranges::equal(a.toListRef(), b.toListRef(), same_constant);
+  }
+  if (a.isDouble() && b.isDouble()) {
+    return std::bit_cast<uint64_t>(a.toDouble()) == std::bit_cast<uint64_t>(b.toDouble());
+  }
+  if (a.isGenerator() && b.isGenerator()) return a.toGenerator() == b.toGenerator();
+  if (a.isTensor() || b.isTensor()) return false;
+  return a.isDouble() == b.isDouble() && a.isBool() == b.isBool() && a == b;
+}
+
+bool same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_same(b) || (a.has_storage() && b.has_storage() && a.is_alias_of(b) &&
+                          a.storage_offset() == b.storage_offset() && Metadata::of(a).describes(b));
+}
+
+const char* unsupported_kind(const at::Tensor& tensor) {
+  const c10::DispatchKeySet keys = tensor.key_set();
+  if (keys.has(c10::DispatchKey::Python)) return "a subclass with its own dispatch";
+  if (tensor.is_nested()) return "a nested tensor";
+  if (tensor.is_quantized()) return "a quantized tensor";
+  if (tensor.layout() != at::kStrided) return "a tensor that is not strided";
+  if (!tensor.has_storage() || keys.has(c10::DispatchKey::Functionalize)) {
+    return "a tensor that belongs to a transform";
+  }
+  if (tensor._fw_grad(0).defined()) return "a tensor with a forward gradient";
+  if (std::ranges::find(kDeviceTypes, tensor.device().type()) == kDeviceTypes.end()) {
+    return "a tensor on a device other than cpu, cuda, xpu or mps";
+  }
+  return nullptr;
+}
+
+std::string name_of(const c10::OperatorHandle& op) {
+  const c10::OperatorName& name = op.operator_name();
+  return name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
+}
+
+bool same_program(const Program& a, const Program& b) {
+  const auto same_value = [](const Value& x, const Value& y) {
+    return x.origin == y.origin && x.dtype == y.dtype && x.rank() == y.rank() &&
+           (x.origin != Value::Origin::State || same_view(x.state, y.state));
+  };
+  const auto same_node = [&](const Node& x, const Node& y) {
+    return x.op == y.op && a.modes[x.modes] == b.modes[y.modes] && !x.error == !y.error &&
+           same_arguments(x.arguments, y.arguments) && same_arguments(x.results, y.results);
+  };
+  return std::ranges::equal(a.values, b.values, same_value) &&
+         std::ranges::equal(a.nodes, b.nodes, same_node) && same_arguments(a.outputs, b.outputs);
+}
+
+c10::SmallVector<at::Tensor, 2> tensors_in(const c10::IValue& value) {
+  c10::SmallVector<at::Tensor, 2> tensors;
+  if (value.isTensor()) {
+    tensors.push_back(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      tensors.push_back(item.isTensor() ? item.toTensor() : at::Tensor());
+    }
+  }
+  return tensors;
+}
+
+}  // namespace polytrace::ir

@@ -1,0 +1,145 @@
+#include "runtime/cache_update.h"
+
+#include <torch/headeronly/version.h>
+
+#include <utility>
+
+#include "log/log.h"
+#include "trace/generalizer.h"
+
+namespace polytrace::runtime {
+namespace {
+
+using Entries = std::vector<std::shared_ptr<CachedSpecialization>>;
+
+bool same_input_strides(const trace::Tape& a, const trace::Tape& b) {
+  return std::ranges::equal(std::span(a.values).first(a.input_count),
+                            std::span(b.values).first(b.input_count), {}, &ir::Value::strides,
+                            &ir::Value::strides);
+}
+
+// Holds the guards derived for this very state and call against what the model has just done.
+// Returns one that foresaw it, or null.
+std::shared_ptr<Derivation> test_derivations(Cache& cache, const BranchSet& branch_set,
+                                             const Watched& watched,
+                                             std::span<const int64_t> sizes) {
+  auto admitting = branch_set.admitting(watched.keys.context, sizes);
+  for (const auto& derivation : cache.derivations(watched.keys.context, sizes)) {
+    if (std::ranges::count(admitting, derivation) == 0) admitting.push_back(derivation);
+  }
+  std::shared_ptr<Derivation> foreseen;
+  for (const auto& derivation : admitting) {
+    if (derivation->general.read_strides && !same_input_strides(derivation->tape, watched.tape)) {
+      continue;
+    }
+    if (derivation->tape.answers() != watched.tape.answers()) continue;
+    if (derivation->recipe.same_as(watched.recipe) &&
+        same_program(instantiate(derivation->tape, derivation->general, sizes), watched.tape)) {
+      if (!foreseen) foreseen = derivation;
+    } else {
+      log::debug("a call contradicts guards that admit it, so they no longer stand alone");
+      derivation->contradicted = true;
+      derivation->entry->contradicted = true;
+    }
+  }
+  return foreseen;
+}
+
+std::shared_ptr<CachedSpecialization> find_confirmed(const Entries& entries,
+                                                     const graph::Graph& concrete,
+                                                     std::span<const int64_t> sizes) {
+  for (const auto& entry : entries) {
+    const graph::Specialization& known = entry->specialization;
+    if (known.graph->inputs == concrete.inputs && guards::admits(known.guards, sizes) &&
+        !find_difference(*known.graph, sizes, concrete)) {
+      return entry;
+    }
+  }
+  return nullptr;
+}
+
+// Compares with the specialization that the call follows furthest.
+std::string why_record(const Entries& entries, const graph::Graph& concrete,
+                       std::span<const int64_t> sizes) {
+  std::string why =
+      entries.empty() ? "it was the first call" : "its tensors differ in number, rank or type";
+  ptrdiff_t most_passed = -1;
+  for (const auto& entry : entries) {
+    const graph::Specialization& known = entry->specialization;
+    if (known.graph->inputs != concrete.inputs) continue;
+    const guards::Guard* broken = guards::first_broken(known.guards, sizes);
+    if (broken == nullptr) {
+      const auto difference = find_difference(*known.graph, sizes, concrete);
+      return difference ? "the model took another path: " + *difference : "an input is empty";
+    }
+    if (broken - known.guards.data() > most_passed) {
+      most_passed = broken - known.guards.data();
+      why = "it breaks the guard " + guards::to_string(*broken, symbol_names(known));
+    }
+  }
+  return why;
+}
+
+}  // namespace
+
+CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& model,
+                         Watched watched) {
+  const Signature& signature = watched.signature;
+  const std::vector<int64_t> sizes = signature.inputs.sizes();
+  graph::Graph concrete = trace::concrete_graph(watched.tape, watched.recipe.structure);
+  const Entries entries = cache.entries();
+  const auto branch_set = cache.branch_set(watched.keys.branch_set, watched.call);
+  const auto foreseen = test_derivations(cache, *branch_set, watched, sizes);
+  const std::optional<uint64_t> code = watched.call.code_entered();
+
+  CacheUpdate update{find_confirmed(entries, concrete, sizes), branch_set, foreseen};
+  if (!update.entry && disk != nullptr) {
+    if (auto stored = disk->find(model, TORCH_VERSION, concrete, sizes)) {
+      update.entry = std::make_shared<CachedSpecialization>(
+          *std::move(stored), "it was needed before, and is taken from disk");
+      update.from_disk = true;
+    }
+  }
+  // An equal tape does not prove that no value was read: only a pass without data does.
+  if (!update.entry || !code || !update.entry->was_generalized_with(*code) || !foreseen) {
+    const auto repeat = [&](std::span<const at::Tensor> stand_ins) {
+      Outcome repeated = watched.call.run_without_data(stand_ins);
+      if (!repeated.recipe.same_as(watched.recipe)) {
+        throw trace::Refused(trace::Reason::NotRepeatable, "it returned something else");
+      }
+      return std::move(repeated.outputs);
+    };
+    trace::Generalization general =
+        generalize(watched.tape, signature.inputs, watched.call, repeat);
+    if (!update.entry) {
+      std::string origin = why_record(entries, concrete, sizes);
+      auto graph = std::make_shared<const graph::Graph>(
+          general_graph(watched.tape, general, std::move(concrete)));
+      update.recorded = true;
+      update.entry = std::make_shared<CachedSpecialization>(
+          graph::Specialization{model, TORCH_VERSION, watched.call.input_names(), sizes,
+                                general.guards, graph, hash(*graph)},
+          std::move(origin));
+    }
+    update.entry = cache.add(update.entry);
+    if (code) update.entry->note_generalized_with(*code);
+    // Other code may have come to the same tape under other guards.
+    if (!foreseen || !std::ranges::equal(general.guards, foreseen->general.guards, {},
+                                         &guards::Guard::condition, &guards::Guard::condition)) {
+      update.derivation =
+          std::make_shared<Derivation>(signature.state, watched.keys.context, update.entry,
+                                       watched.tape, std::move(general), watched.recipe);
+    }
+  } else {
+    update.entry = cache.add(update.entry);
+  }
+  if (!update.derivation->general.read_strides) cache.add(update.derivation);
+  branch_set->confirm(update.derivation, sizes);
+  if (disk != nullptr) disk->save(update.entry->specialization);
+  cache.bind(watched.keys.binding,
+             std::make_shared<Binding>(signature.state, update.entry, std::move(watched.tape),
+                                       std::move(watched.recipe), branch_set));
+  return update;
+}
+
+}  // namespace polytrace::runtime

@@ -1,0 +1,33 @@
+// Turns the tape of a watched call into a binding, confirming a graph or recording a new one.
+#pragma once
+
+#include <string>
+
+#include "runtime/cache.h"
+#include "runtime/keys.h"
+#include "store/store.h"
+
+namespace polytrace::runtime {
+
+struct CacheUpdate {
+  std::shared_ptr<CachedSpecialization> entry;
+  std::shared_ptr<BranchSet> branch_set;
+  std::shared_ptr<Derivation> derivation;  // the one that the call followed
+  bool recorded = false;                   // as opposed to confirmed
+  bool from_disk = false;
+};
+
+struct Watched {
+  Call& call;
+  const Signature& signature;
+  const Keys& keys;
+  trace::Tape tape;
+  Recipe recipe;
+};
+
+// Also makes sure of guards that stand alone, for a new size or an export.
+// `disk` may be null. Throws trace::Refused.
+CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& model,
+                         Watched watched);
+
+}  // namespace polytrace::runtime

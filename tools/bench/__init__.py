@@ -1,0 +1,1 @@
+"""The benchmarks behind `./run bench` and `./run gpu-check`."""

@@ -1,0 +1,97 @@
+"""The other ways to speed up a model on a CPU, each at its best float32 settings."""
+
+import contextlib
+import copy
+import functools
+import io
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.jit._freeze import freeze  # PyTorch 2.16 dropped the public names
+from torch.jit._trace import trace
+
+from bench.workloads import EntryPoint, Inputs, Runner
+
+
+class Subject:
+    """A model and its inputs, which peers may read and must not change."""
+
+    def __init__(self, model: EntryPoint, inputs: Inputs, folder: Path) -> None:
+        self.model, self.inputs, self._folder = model, inputs, folder
+
+    def twin(self) -> EntryPoint:
+        """Another model over the same memory, to be changed but not written to."""
+        shared = {id(p): torch.nn.Parameter(p.data) for p in self.model.parameters()}
+        return copy.deepcopy(self.model, shared)
+
+    @functools.cached_property
+    def onnx_file(self) -> Path:
+        path = self._folder / "model.onnx"
+        with contextlib.redirect_stdout(io.StringIO()):
+            torch.onnx.export(self.model, self.inputs, path)
+        return path
+
+
+@contextlib.contextmanager
+def subject_of(model: EntryPoint, inputs: Inputs) -> Iterator[Subject]:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        yield Subject(model, inputs, Path(folder))
+    torch.compiler.reset()
+
+
+def _eager(subject: Subject) -> Runner:
+    return subject.model
+
+
+def _compiled(subject: Subject) -> Runner:
+    model: Any = subject.twin()
+    compiled = torch.compile(model.to(memory_format=torch.channels_last), dynamic=False)
+    with torch._inductor.config.patch(freezing=True):
+        compiled(*subject.inputs)
+    return compiled
+
+
+def _torchscript(subject: Subject) -> Runner:
+    frozen: Runner = freeze(trace(subject.model, subject.inputs, check_trace=False))
+    return frozen
+
+
+def _onnx_runtime(subject: Subject) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would otherwise spin through the next engine's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(subject.onnx_file, options)
+    names = [given.name for given in session.get_inputs()]
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+def _openvino(subject: Subject) -> Runner:
+    # Its model converter is not needed, and reports to a telemetry service when imported.
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    model = openvino.Core().compile_model(subject.onnx_file, "CPU", settings)
+    return lambda *inputs: torch.from_numpy(model([tensor.numpy() for tensor in inputs])[0])
+
+
+PEERS: dict[str, Callable[[Subject], Runner]] = {
+    "eager": _eager,
+    "torch.compile": _compiled,
+    "TorchScript": _torchscript,
+    "ONNX Runtime": _onnx_runtime,
+    "OpenVINO": _openvino,
+}
