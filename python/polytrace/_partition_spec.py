@@ -24,7 +24,7 @@ _short.maxstring = 120
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class Placement:
     key: str  # as it was written
     axes: Axes  # in PyTorch's order: outputs, then inputs
 
@@ -110,7 +110,7 @@ def _from_flax_order(axes: Axes) -> Axes:
     return (axes[-1], axes[-2], *axes[:-2]) if len(axes) >= 2 else axes
 
 
-def entries_of(spec: Spec, dimensions: Mapping[str, int]) -> dict[str, Entry]:
+def entries_of(spec: Spec, dimensions: Mapping[str, int]) -> dict[str, Placement]:
     """By the model's own names. `dimensions` has the number of axes of each of its parameters."""
     if not isinstance(spec, str | os.PathLike | Mapping):
         raise TypeError(f"spec must be a path or a dict, not {type(spec).__name__}")
@@ -134,14 +134,14 @@ def entries_of(spec: Spec, dimensions: Mapping[str, int]) -> dict[str, Entry]:
     kernels = [axes for _, _, is_flax, axes in found if not is_flax and len(axes) > 3 and any(axes)]
     in_flax_order = 2 * sum(not any(axes[:-2]) for axes in kernels) > len(kernels)
 
-    entries: dict[str, Entry] = {}
+    entries: dict[str, Placement] = {}
     for key, name, is_flax_kernel, axes in found:
         if is_flax_kernel or in_flax_order:
             axes = _from_flax_order(axes)
         if any(axes[2:]):
             order = "sides, in, out" if is_flax_kernel or in_flax_order else "out, in, sides"
             raise _error(key, f"splits a side of the kernel, whose axes are read as {order}")
-        earlier = entries.setdefault(name, Entry(key, axes[:2]))
+        earlier = entries.setdefault(name, Placement(key, axes[:2]))
         if earlier.axes != axes[:2]:
             raise _error(key, f"contradicts an earlier one, {_short.repr(earlier.key)}")
     return entries

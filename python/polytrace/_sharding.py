@@ -8,7 +8,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ._partition_spec import Entry, Spec, entries_of
+from ._partition_spec import Placement, Spec, entries_of
 from ._sharded_layers import (
     SHARDED_CLASSES,
     Cut,
@@ -77,7 +77,7 @@ def shard(model: _Module, spec: Spec, mesh: "DeviceMesh | ProcessGroup | None" =
     return model
 
 
-def _groups_by_axis(mesh: object, entries: list[Entry]) -> "dict[str, ProcessGroup]":
+def _groups_by_axis(mesh: object, entries: list[Placement]) -> "dict[str, ProcessGroup]":
     if not distributed.is_initialized():
         raise RuntimeError(
             "sharding needs torch.distributed: start with torchrun and call init_process_group"
@@ -98,7 +98,7 @@ def _groups_by_axis(mesh: object, entries: list[Entry]) -> "dict[str, ProcessGro
     return {name: group for name, _ in names.most_common(1)}
 
 
-def _check_layer(entry: Entry, layer: nn.Module, name: str) -> None:
+def _check_layer(entry: Placement, layer: nn.Module, name: str) -> None:
     if type(layer) not in SHARDED_CLASSES or name not in ("weight", "bias"):
         known = ", ".join(cls.__name__ for cls in SHARDED_CLASSES)
         raise entry.error(
@@ -112,7 +112,7 @@ def _check_layer(entry: Entry, layer: nn.Module, name: str) -> None:
 
 
 def _cuts_of(
-    entry: Entry, parameter: torch.Tensor, groups: "dict[str, ProcessGroup]"
+    entry: Placement, parameter: torch.Tensor, groups: "dict[str, ProcessGroup]"
 ) -> tuple[Cut, ...]:
     names = [name for axis in entry.axes for name in axis]
     for name in names:
