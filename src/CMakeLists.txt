@@ -15,7 +15,7 @@ polytrace_layer(passes USES trace cpu cuda)
 polytrace_layer(replay USES passes)
 polytrace_layer(runtime USES replay distributed store)
 polytrace_layer(torchscript USES runtime)
-polytrace_layer(checkpoint LIBRARIES Libtorch::Libtorch nlohmann_json::nlohmann_json)
+polytrace_layer(checkpoint USES graph LIBRARIES Libtorch::Libtorch nlohmann_json::nlohmann_json)
 polytrace_layer(api USES torchscript)
 
 add_library(polytrace SHARED)
