@@ -8,15 +8,17 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from . import _C
 from ._partition_spec import Placement, Spec, entries_of
 from ._sharded_layers import (
     SHARDED_CLASSES,
     Cut,
     ShardedLayer,
-    cuts_in,
     groups_of_this_process,
+    sharded_layers_in,
     share_of,
 )
+from ._split_parameter import retire
 from ._wrapper import ClassMethod, Wrapper
 
 if TYPE_CHECKING:
@@ -29,7 +31,8 @@ def shard(model: _Module, spec: Spec, mesh: "DeviceMesh | ProcessGroup | None" =
     """Keeps only this rank's share of the parameters, in place, and returns the model.
 
     Every rank shards the same weights, and then makes the same calls with the same inputs. Each
-    gets the whole result. A spec that does not fit raises `ValueError` before anything changes.
+    gets the whole result, or `RuntimeError` if their weights or inputs differ. A spec that does not
+    fit raises `ValueError` before anything changes.
 
     Args:
         spec: A JSON file or a dict from parameters' names, in any layout, to the mesh axis that
@@ -41,7 +44,7 @@ def shard(model: _Module, spec: Spec, mesh: "DeviceMesh | ProcessGroup | None" =
         raise TypeError(
             f"expected a torch.nn.Module, such as pipeline.vae, not {type(model).__name__}"
         )
-    if cuts_in(model):
+    if sharded_layers_in(model):
         raise ValueError("the model is already sharded")
     parameters = dict(model.named_parameters(remove_duplicate=False))
     entries = entries_of(spec, {name: tensor.dim() for name, tensor in parameters.items()})
@@ -62,19 +65,26 @@ def shard(model: _Module, spec: Spec, mesh: "DeviceMesh | ProcessGroup | None" =
         if cuts := _cuts_of(entry, parameter, groups):
             shares.append((path, layer, own_name, cuts, _copy_of_share(parameter, cuts)))
 
+    used = {cut.group for _, _, _, cuts, _ in shares for cut in cuts}
+    groups_of_this_process.update(used)
+    names = (group.group_name for group in groups.values())
+    model_groups = tuple(name for name in names if name in used)
     for path, layer, own_name, cuts, share in shares:
         if not isinstance(layer, ShardedLayer):
-            layer.__class__ = SHARDED_CLASSES[type(layer)]
-        vars(layer).update(
-            sharded_name=path or type(layer).__name__,
-            cuts={**cast(ShardedLayer, layer).cuts, own_name: cuts},
-        )
-        groups_of_this_process.update(cut.group for cut in cuts)
-        # As `to` does it, so that whoever holds the parameter does not keep the whole alive.
-        parameter = layer.get_parameter(own_name)
-        parameter.grad = None
-        parameter.data = share
+            _make_sharded(layer, path or type(layer).__name__, model_groups)
+        whole = parameters[f"{path}.{own_name}" if path else own_name]
+        cast(ShardedLayer, layer).keep_share(own_name, share, cuts)
+        retire(whole, f"{layer.sharded_name}.{own_name}")
     return model
+
+
+def _make_sharded(layer: nn.Module, name: str, groups: tuple[str, ...]) -> None:
+    digests = {
+        own_name: "" if parameter.is_meta else _C.digest_of(parameter)
+        for own_name, parameter in layer.named_parameters(recurse=False)
+    }
+    layer.__class__ = SHARDED_CLASSES[type(layer)]
+    vars(layer).update(sharded_name=name, model_groups=groups, digests=digests)
 
 
 def _groups_by_axis(mesh: object, entries: list[Placement]) -> "dict[str, ProcessGroup]":
@@ -132,9 +142,11 @@ def _cuts_of(
     )
 
 
-def _copy_of_share(parameter: torch.Tensor, cuts: tuple[Cut, ...]) -> torch.Tensor:
+def _copy_of_share(parameter: torch.Tensor, cuts: tuple[Cut, ...]) -> nn.Parameter:
     with torch.inference_mode(parameter.is_inference()):
         share = parameter.detach()
         for cut in cuts:
             share = share_of(share, [cut], cut.axis)
-        return share.clone()
+        kept = nn.Parameter(share.clone(), parameter.requires_grad)
+    vars(kept).update(vars(parameter))
+    return kept

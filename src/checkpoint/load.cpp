@@ -8,9 +8,12 @@
 #include <numeric>
 #include <unordered_set>
 
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/conversion.h"
+#include "checkpoint/locate.h"
 #include "checkpoint/names.h"
-#include "checkpoint/safetensors.h"
 #include "checkpoint/wording.h"
+#include "graph/hasher.h"
 #include "polytrace/weights.h"
 
 namespace polytrace {
@@ -36,7 +39,16 @@ struct Complaint {
   std::string examples;
 };
 
+void refuse_if_any(const std::string& complaints, const Checkpoint& checkpoint) {
+  if (complaints.empty()) return;
+  throw std::invalid_argument(
+      in_quotes(checkpoint.path().string()) +
+      (is_shard(checkpoint.path()) ? ", a shard that no index beside it lists," : "") +
+      " does not fit the model, which is unchanged. Of its keys:" + complaints);
+}
+
 struct Source {
+  SafetensorsFile* file = nullptr;
   const StoredTensor* stored = nullptr;
   Sizes axes;  // the stored ones, in PyTorch's order
 };
@@ -60,7 +72,7 @@ Sizes axes_of(const StoredTensor& stored, const Match& match) {
 // Why the stored tensor cannot fill the target, or nothing.
 std::string misfit(const Source& source, const Match& match, const Target& target) {
   const StoredTensor& stored = *source.stored;
-  if (!stored.type || c10::isFloatingType(*stored.type) != target.tensor.is_floating_point()) {
+  if (!stored.type || !is_convertible(*stored.type, target.tensor.scalar_type())) {
     return c10::str("holds ", in_quotes(stored.type_name), " for the model's ",
                     target.tensor.scalar_type());
   }
@@ -76,35 +88,38 @@ std::string misfit(const Source& source, const Match& match, const Target& targe
 }
 
 // Empty if the file holds only the model, or the model is itself laid out under the prefix.
-std::string_view prefix_in(const SafetensorsFile& file, const NameIndex& names) {
-  for (const StoredTensor& stored : file.tensors()) {
-    const std::string_view prefix = autoencoder_prefix(stored.name);
-    if (!prefix.empty() && !names.find(stored.name) &&
-        names.find(std::string_view(stored.name).substr(prefix.size()))) {
+std::string_view prefix_in(const std::vector<std::string>& keys, const NameIndex& names) {
+  for (const std::string& key : keys) {
+    const std::string name = unwrapped(key);
+    const std::string_view prefix = autoencoder_prefix(name);
+    if (!prefix.empty() && !names.find(key) && names.find(name.substr(prefix.size())))
       return prefix;
-    }
   }
   return {};
 }
 
-std::vector<Source> find_sources(std::span<const Target> targets, const SafetensorsFile& file,
-                                 const std::filesystem::path& path) {
-  std::vector<std::string> model_names;
+std::vector<Source> find_sources(std::span<const Target> targets, const Checkpoint& checkpoint) {
+  std::vector<std::string> model_names, keys;
   for (const Target& target : targets) model_names.push_back(target.name);
+  for (const auto& item : checkpoint.items()) keys.push_back(item.stored->name);
+  unwrap_together(model_names);
+  unwrap_together(keys);
   const NameIndex names(model_names);
-  const std::string_view prefix = prefix_in(file, names);
+  const std::string_view prefix = prefix_in(keys, names);
 
   Complaint missing{"missing"}, unexpected{"unexpected"}, misshapen{"misshapen"};
   Complaint repeated{"given twice"};
   std::vector<Source> sources(targets.size());
   // Tied weights are saved under one of their names.
   std::unordered_set<const c10::TensorImpl*> filled;
-  for (const StoredTensor& stored : file.tensors()) {
-    if (!stored.name.starts_with(prefix)) continue;
-    const std::string_view name = std::string_view(stored.name).substr(prefix.size());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const StoredTensor& stored = *checkpoint.items()[i].stored;
+    std::string name = prefix.empty() ? keys[i] : unwrapped(keys[i]);
+    if (!name.starts_with(prefix)) continue;
+    name.erase(0, prefix.size());
     const std::optional<Match> match = names.find(name);
     if (!match) {
-      if (!is_training_state(name)) unexpected.add(in_quotes(stored.name));
+      if (!is_training_state(unwrapped(name))) unexpected.add(in_quotes(stored.name));
       continue;
     }
     Source& source = sources[match->index];
@@ -112,7 +127,7 @@ std::vector<Source> find_sources(std::span<const Target> targets, const Safetens
       repeated.add(in_quotes(stored.name) + " is also " + in_quotes(source.stored->name));
       continue;
     }
-    source = {&stored, axes_of(stored, *match)};
+    source = {checkpoint.items()[i].file, &stored, axes_of(stored, *match)};
     filled.insert(targets[match->index].tensor.unsafeGetTensorImpl());
     const std::string why = misfit(source, *match, targets[match->index]);
     if (!why.empty()) misshapen.add(in_quotes(stored.name) + " " + why);
@@ -120,17 +135,12 @@ std::vector<Source> find_sources(std::span<const Target> targets, const Safetens
   for (const Target& target : targets) {
     if (!filled.contains(target.tensor.unsafeGetTensorImpl())) missing.add(in_quotes(target.name));
   }
-  const std::string lines = missing.line() + unexpected.line() + misshapen.line() + repeated.line();
-  if (!lines.empty()) {
-    throw std::invalid_argument(
-        in_quotes(path.string()) +
-        " does not fit the model, which is unchanged. Of its keys:" + lines);
-  }
+  refuse_if_any(missing.line() + unexpected.line() + misshapen.line() + repeated.line(),
+                checkpoint);
   return sources;
 }
 
-at::Tensor read_share(SafetensorsFile& file, const Source& source, const Target& target) {
-  at::Tensor share = file.read(*source.stored).permute(source.axes).reshape(whole_sizes(target));
+at::Tensor share_of(at::Tensor share, const Target& target) {
   for (const Cut& cut : target.cuts) share = share.chunk(cut.count, cut.axis).at(cut.index);
   // A copy lets the whole tensor go.
   return target.cuts.empty() ? share : share.clone();
@@ -138,7 +148,13 @@ at::Tensor read_share(SafetensorsFile& file, const Source& source, const Target&
 
 }  // namespace
 
-void load(std::span<const Target> targets, const std::filesystem::path& path) {
+std::string digest_of(const at::Tensor& whole) {
+  const at::Tensor values = whole.cpu().contiguous();
+  return graph::to_hex(
+      graph::hash_bytes({static_cast<const char*>(values.const_data_ptr()), values.nbytes()}));
+}
+
+std::vector<std::string> load(std::span<const Target> targets, const std::filesystem::path& path) {
   for (const Target& target : targets) {
     if (target.tensor.is_meta()) {
       throw std::invalid_argument(in_quotes(target.name) +
@@ -150,19 +166,35 @@ void load(std::span<const Target> targets, const std::filesystem::path& path) {
                                   " is sparse or expanded, so it cannot be written");
     }
   }
-  SafetensorsFile file(path);
-  const std::vector<Source> sources = find_sources(targets, file, path);
+  const Checkpoint checkpoint(path);
+  const std::vector<Source> sources = find_sources(targets, checkpoint);
 
   // The one mode in which every tensor may be written, parameter or inference tensor.
   const c10::InferenceMode inference;
   // Reading may fail, so nothing is written until all is read.
   std::vector<at::Tensor> values(targets.size());
+  std::vector<std::string> digests(targets.size());
+  Complaint out_of_range{"out of range"};
   for (size_t i = 0; i < targets.size(); ++i) {
-    if (sources[i].stored != nullptr) values[i] = read_share(file, sources[i], targets[i]);
+    const auto& [file, stored, axes] = sources[i];
+    if (stored == nullptr) continue;
+    const c10::ScalarType type = targets[i].tensor.scalar_type();
+    at::Tensor whole = file->read(*stored);
+    // Every rank judges the whole, so that all refuse or none does.
+    if (const auto lost = value_lost(whole, type)) {
+      out_of_range.add(
+          c10::str(in_quotes(stored->name), " holds ", *lost, " for the model's ", type));
+      continue;
+    }
+    whole = whole.to(type).permute(axes).reshape(whole_sizes(targets[i]));
+    if (targets[i].wants_digest) digests[i] = digest_of(whole);
+    values[i] = share_of(std::move(whole), targets[i]);
   }
+  refuse_if_any(out_of_range.line(), checkpoint);
   for (size_t i = 0; i < targets.size(); ++i) {
     if (values[i].defined()) targets[i].tensor.copy_(std::exchange(values[i], {}));
   }
+  return digests;
 }
 
 }  // namespace checkpoint

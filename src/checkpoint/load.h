@@ -19,8 +19,13 @@ struct Target {
   std::string name;
   at::Tensor tensor;
   std::vector<Cut> cuts;  // which lead from the whole weight to a sharded model's share
+  bool wants_digest = false;
 };
 
-void load(std::span<const Target> targets, const std::filesystem::path& path);
+// Of the values in PyTorch's order, so that ranks can tell whether they split the same weight.
+std::string digest_of(const at::Tensor& whole);
+
+// Returns, for each target that wants it, the digest of the whole weight in the target's type.
+std::vector<std::string> load(std::span<const Target> targets, const std::filesystem::path& path);
 
 }  // namespace polytrace::checkpoint

@@ -28,6 +28,9 @@ constexpr auto kLayouts = std::to_array<Spellings>({
     {"mid_block.attentions.0", "mid.attn_1", "mid_block.attentions_0", Part::Attention},
     {"conv_shortcut", "nin_shortcut", "conv_shortcut"},
     {"conv_norm_out", "norm_out", "conv_norm_out"},
+    // FLUX.2 keeps these two inside its encoder and decoder.
+    {"quant_conv", "encoder.quant_conv", "quant_conv"},
+    {"post_quant_conv", "decoder.post_quant_conv", "post_quant_conv"},
     {"group_norm", "norm", "group_norm", Part::InAttention},
     // Older diffusers files have Flax's words for these four.
     {"to_q", "q", "query", Part::Projection},
@@ -39,6 +42,14 @@ constexpr auto kLayouts = std::to_array<Spellings>({
 });
 
 constexpr int64_t kMostLevels = 1000;
+
+// The wrapper's piece that `name` starts with, or nothing.
+std::string_view wrapper_of(std::string_view name) {
+  for (const std::string_view wrapper : {"module.", "_orig_mod."}) {
+    if (name.starts_with(wrapper)) return wrapper;
+  }
+  return {};
+}
 
 struct Spelled {
   std::string_view rest;
@@ -103,7 +114,7 @@ std::optional<std::string_view> translate_start(std::string_view text, int64_t l
 
 Translation translate(std::string_view name, int64_t levels) {
   // Flax's trees are flattened with either separator, and often with their root.
-  std::string dotted(name);
+  std::string dotted = unwrapped(name);
   std::ranges::replace(dotted, '/', '.');
   std::string_view text = dotted;
   if (text.starts_with("params.")) text.remove_prefix(text.find('.') + 1);
@@ -132,18 +143,50 @@ NameIndex::NameIndex(const std::vector<std::string>& model_names) {
     decoder_levels_ = std::max(decoder_levels_, translate(name, 0).decoder_levels);
   }
   for (size_t index = 0; index < model_names.size(); ++index) {
-    own_.emplace(model_names[index], index);
-    translated_.emplace(translate(model_names[index], decoder_levels_).name, index);
+    const auto add = [&](Positions& positions, const std::string& name) {
+      if (const auto [place, is_new] = positions.emplace(name, index); !is_new)
+        place->second.reset();
+    };
+    add(own_, model_names[index]);
+    add(unwrapped_, unwrapped(model_names[index]));
+    add(translated_, translate(model_names[index], decoder_levels_).name);
   }
 }
 
 std::optional<Match> NameIndex::find(std::string_view name) const {
-  if (const auto own = own_.find(std::string(name)); own != own_.end()) return Match{own->second};
+  const auto look_up = [](const Positions& positions, const std::string& key) {
+    const auto found = positions.find(key);
+    return found == positions.end() ? std::nullopt : found->second;
+  };
+  if (const auto index = look_up(own_, std::string(name))) return Match{*index};
+  if (const auto index = look_up(unwrapped_, unwrapped(name))) return Match{*index};
   Translation translation = translate(name, decoder_levels_);
-  const auto found = translated_.find(translation.name);
-  if (found == translated_.end()) return std::nullopt;
-  translation.match.index = found->second;
+  const auto index = look_up(translated_, translation.name);
+  if (!index) return std::nullopt;
+  translation.match.index = *index;
   return translation.match;
+}
+
+std::string unwrapped(std::string_view name) {
+  std::string kept;
+  while (!name.empty()) {
+    const size_t length = std::min(name.find('.'), name.size() - 1) + 1;
+    if (wrapper_of(name).empty()) kept += name.substr(0, length);
+    name.remove_prefix(length);
+  }
+  return kept;
+}
+
+void unwrap_together(std::vector<std::string>& names) {
+  size_t length = 0;
+  const auto rest_of = [&](std::string_view name) { return name.substr(length); };
+  while (!names.empty()) {
+    const std::string_view wrapper = wrapper_of(rest_of(names[0]));
+    const auto has_it = [&](std::string_view name) { return rest_of(name).starts_with(wrapper); };
+    if (wrapper.empty() || !std::ranges::all_of(names, has_it)) break;
+    length += wrapper.size();
+  }
+  for (std::string& name : names) name.erase(0, length);
 }
 
 std::string_view autoencoder_prefix(std::string_view name) {

@@ -28,10 +28,17 @@ class NameIndex {
   std::optional<Match> find(std::string_view name) const;
 
  private:
-  std::unordered_map<std::string, size_t> own_;
-  std::unordered_map<std::string, size_t> translated_;
+  // A name that would stand for several tensors stands for none.
+  using Positions = std::unordered_map<std::string, std::optional<size_t>>;
+
+  Positions own_, unwrapped_, translated_;
   int64_t decoder_levels_ = 0;
 };
+
+// Without the `module.` and `_orig_mod.` that DataParallel and torch.compile add at any depth.
+std::string unwrapped(std::string_view name);
+// Takes off those that all the names start with, and so spares a layer that is called `module`.
+void unwrap_together(std::vector<std::string>& names);
 
 // The checkpoint of a whole pipeline holds the autoencoder under a prefix. Empty if there is none.
 std::string_view autoencoder_prefix(std::string_view name);

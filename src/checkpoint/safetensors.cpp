@@ -6,21 +6,15 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <nlohmann/json.hpp>
-#include <system_error>
 
+#include "checkpoint/json.h"
 #include "checkpoint/wording.h"
 
 namespace polytrace::checkpoint {
 namespace {
 
-using Json = nlohmann::json;
-
 static_assert(std::endian::native == std::endian::little);
 
-// A whole SDXL pipeline has a header of 400 KB. Parsing allocates for each bracket and comma.
-constexpr uint64_t kLargestHeader = 16 << 20;
-constexpr int64_t kMostHeaderValues = 500'000;
 constexpr size_t kMostAxes = 16;
 
 constexpr auto kTypes = std::to_array<std::pair<std::string_view, c10::ScalarType>>({
@@ -30,17 +24,20 @@ constexpr auto kTypes = std::to_array<std::pair<std::string_view, c10::ScalarTyp
     {"BF16", at::kBFloat16},
     {"F8_E4M3", at::kFloat8_e4m3fn},
     {"F8_E5M2", at::kFloat8_e5m2},
+    {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+    {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
+    {"C64", at::kComplexFloat},
     {"I64", at::kLong},
     {"I32", at::kInt},
     {"I16", at::kShort},
     {"I8", at::kChar},
+    {"U64", at::kUInt64},
+    {"U32", at::kUInt32},
+    {"U16", at::kUInt16},
     {"U8", at::kByte},
     {"BOOL", at::kBool},
 });
-
-struct Damaged : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 bool is_list_of_sizes(const Json& entry, const char* key) {
   const auto list = entry.find(key);
@@ -74,59 +71,44 @@ StoredTensor describe_tensor(const std::string& name, const Json& entry) {
   return stored;
 }
 
-Json parse_header(const std::string& text) {
-  const auto starts_value = [](char c) { return c == '[' || c == '{' || c == ','; };
-  if (std::ranges::count_if(text, starts_value) > kMostHeaderValues) {
-    throw Damaged(c10::str("its header holds more than ", kMostHeaderValues, " values"));
-  }
-  Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) throw Damaged("its header is not a JSON object");
-  header.erase("__metadata__");
-  return header;
-}
-
 // What people have in place of the file, by its first bytes.
 const char* other_format(std::string_view start) {
   if (start.starts_with("version ")) return "it is a Git LFS pointer, so fetch the real file";
   if (start.starts_with("PK\3\4") || start.starts_with("\x80\2\x8a")) {
     return "it was written by torch.save";
   }
+  if (start.starts_with('{')) return "it looks like JSON, and an index's name must end in .json";
   return nullptr;
 }
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(std::filesystem::path path) : path_(std::move(path)) {
-  std::error_code error;
-  const uint64_t file_bytes = std::filesystem::file_size(path_, error);
-  if (!error) {
-    stream_.open(path_, std::ios::binary);
-    if (!stream_) error.assign(errno, std::generic_category());
-  }
-  if (error) throw std::system_error(error, "cannot read " + in_quotes(path_.string()));
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path) {
   try {
-    read_header(file_bytes);
+    read_header();
   } catch (const Damaged& damage) {
-    throw std::invalid_argument(in_quotes(path_.string()) +
+    throw std::invalid_argument(in_quotes(path.string()) +
                                 " is not a sound safetensors file: " + damage.what());
   }
 }
 
-void SafetensorsFile::read_header(uint64_t file_bytes) {
+void SafetensorsFile::read_header() {
+  const uint64_t file_bytes = file_.size();
   std::array<char, 8> start{};
   if (file_bytes < start.size()) throw Damaged(c10::str("it has only ", file_bytes, " bytes"));
-  read_bytes(0, start.size(), start.data());
+  file_.read(0, start.size(), start.data());
   const auto length = std::bit_cast<uint64_t>(start);
-  if (length > std::min(kLargestHeader, file_bytes - start.size())) {
+  if (length > std::min(kLargestJson, file_bytes - start.size())) {
     if (const char* format = other_format({start.data(), start.size()})) throw Damaged(format);
     throw Damaged(c10::str("it claims a header of ", length, " bytes, more than ",
-                           length > kLargestHeader ? "the limit of 16 MiB" : "the file has"));
+                           length > kLargestJson ? "the limit of 16 MiB" : "the file has"));
   }
   std::string text(length, '\0');
-  read_bytes(start.size(), length, text.data());
+  file_.read(start.size(), length, text.data());
   data_start_ = start.size() + length;
 
-  const Json header = parse_header(text);
+  Json header = parse_object(text, "its header");
+  header.erase("__metadata__");
   for (const auto& entry : header.items()) {
     tensors_.push_back(describe_tensor(entry.key(), entry.value()));
   }
@@ -146,16 +128,8 @@ void SafetensorsFile::read_header(uint64_t file_bytes) {
 
 at::Tensor SafetensorsFile::read(const StoredTensor& stored) {
   at::Tensor tensor = at::empty(stored.sizes, at::device(at::kCPU).dtype(stored.type));
-  read_bytes(data_start_ + stored.begin, tensor.nbytes(), tensor.mutable_data_ptr());
+  file_.read(data_start_ + stored.begin, tensor.nbytes(), tensor.mutable_data_ptr());
   return tensor;
-}
-
-void SafetensorsFile::read_bytes(uint64_t offset, uint64_t count, void* into) {
-  stream_.seekg(static_cast<std::streamoff>(offset));
-  if (!stream_.read(static_cast<char*>(into), static_cast<std::streamsize>(count))) {
-    throw std::system_error(std::make_error_code(std::errc::io_error),
-                            "cannot read " + in_quotes(path_.string()));
-  }
 }
 
 }  // namespace polytrace::checkpoint

@@ -9,10 +9,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
-#include <fstream>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "checkpoint/input_file.h"
 
 namespace polytrace::checkpoint {
 
@@ -27,17 +28,15 @@ struct StoredTensor {
 class SafetensorsFile {
  public:
   // Checks the whole header against the file's size, and reads no tensor.
-  explicit SafetensorsFile(std::filesystem::path path);
+  explicit SafetensorsFile(const std::filesystem::path& path);
 
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
   at::Tensor read(const StoredTensor& stored);
 
  private:
-  void read_header(uint64_t file_bytes);
-  void read_bytes(uint64_t offset, uint64_t count, void* into);
+  void read_header();
 
-  std::filesystem::path path_;
-  std::ifstream stream_;
+  InputFile file_;
   uint64_t data_start_ = 0;
   std::vector<StoredTensor> tensors_;
 };

@@ -1,4 +1,4 @@
-// The one collective of a sharded model, as an operator that is taped like any other:
+// How a sharded model joins its shares, as an operator that is taped like any other:
 //
 //   polytrace::all_gather(Tensor share, int dim, str group, int rank, int ranks, str layer)
 //

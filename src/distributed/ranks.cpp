@@ -245,4 +245,17 @@ void exchange(const Seat& seat, const at::Tensor& share, at::IntArrayRef sizes, 
   }
 }
 
+at::Tensor collect(const Seat& seat, const at::Tensor& own, at::IntArrayRef sizes) {
+  const at::Tensor all = at::empty({seat.ranks, own.numel(), 1}, own.options());
+  exchange(seat, own.contiguous().view({own.numel(), 1}), sizes,
+           [&](int64_t first_row, std::span<const at::Tensor> by_rank) {
+             for (int64_t rank = 0; rank < seat.ranks; ++rank) {
+               all[rank].narrow(0, first_row, by_rank[rank].size(0)).copy_(by_rank[rank]);
+             }
+           });
+  at::DimVector stacked(own.sizes());
+  stacked.insert(stacked.begin(), seat.ranks);
+  return all.view(stacked);
+}
+
 }  // namespace polytrace::distributed

@@ -23,4 +23,7 @@ using Receive = c10::function_ref<void(int64_t first_row, std::span<const at::Te
 // those of the tensor that it stands for. A failure ends all further exchanges on the group.
 void exchange(const Seat& seat, const at::Tensor& share, at::IntArrayRef sizes, Receive receive);
 
+// Every rank's `own`, stacked. For tensors that are small beside a share.
+at::Tensor collect(const Seat& seat, const at::Tensor& own, at::IntArrayRef sizes);
+
 }  // namespace polytrace::distributed

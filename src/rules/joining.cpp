@@ -64,6 +64,8 @@ Shapes all_gather(const Query& query) {
   return {result};
 }
 
+Shapes no_results(const Query& /*query*/) { return {}; }
+
 Shapes meshgrid(const Query& query) {
   Shape grid;
   for (const Shape* axis : query.shapes("tensors")) grid.push_back(product(*axis));
@@ -88,6 +90,7 @@ Rules joining_rules() {
       {repeat, "repeat tile"},
       {repeat_interleave, "repeat_interleave.self_int"},
       {all_gather, "polytrace::all_gather"},
+      {no_results, "polytrace::compare_ranks"},
       {meshgrid, "meshgrid meshgrid.indexing"},
       {broadcast_tensors, "broadcast_tensors"},
       {like_first, "roll flip"},

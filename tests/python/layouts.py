@@ -27,6 +27,7 @@ def substitute(name, rules):
 
 
 OLD_ATTENTION = [("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")]
+FLUX_2 = [("^quant_conv", r"encoder.\g<0>"), ("^post_quant_conv", r"decoder.\g<0>")]
 
 
 def original_name(name):
@@ -72,5 +73,7 @@ DIALECTS = {
     "older diffusers": lambda w: {substitute(k, OLD_ATTENTION): v for k, v in w.items()},
     "whole pipeline": as_whole_pipeline,
     "with training state": lambda w: as_original(w) | {"model_ema.decay": torch.tensor(0.99)},
+    "flux 2": lambda w: {substitute(k, FLUX_2): v for k, v in as_original(w).items()},
+    "wrapped pipeline": lambda w: {"module." + k: v for k, v in as_whole_pipeline(w).items()},
     "flax tree": lambda w: {"params/" + k.replace(".", "/"): v for k, v in as_flax(w).items()},
 }

@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.jit._trace import trace
+from torch.nn import functional
 
 import polytrace
 from layouts import LAYOUTS, SPEC, flax_name, original_name, seeded_vae
@@ -231,12 +232,12 @@ def a_mesh_with_two_axes(rank, folder):
     model = mixed_layers()
     save_file(model.state_dict(), folder / f"mixed{rank}")
     pair = sharded_pair(model, spec, mesh)
-    assert torch.equal(model[3].weight, pair.plain[3].weight[2 * rank : 2 * rank + 2])
+    assert torch.equal(model.state_dict()["3.weight"], pair.plain[3].weight.chunk(4)[rank])
     polytrace.load_weights(model, folder / f"mixed{rank}")
     pair.replays(picture())
 
     pair = sharded_pair(Net(twice), mesh=mesh)
-    assert pair.wrapped.conv.weight.shape[0] == 2
+    assert pair.wrapped.state_dict()["conv.weight"].shape[0] == 2
     pair.replays(picture(6 + mesh.get_local_rank("dp"), 6))
 
 
@@ -382,6 +383,158 @@ def ranks_out_of_step_get_an_error(rank, folder):
             pair.wrapped(picture())
 
 
+def refuses_inputs(model, *args, layer="conv", **kwargs):
+    with pytest.raises(RuntimeError, match=f"different inputs at the split layer {layer}"):
+        model(*args, **kwargs)
+
+
+@on(2, 4)
+def different_inputs_are_refused_on_every_rank(rank, folder):
+    x = picture(40, 40)
+    speck, hole, outlier = x.clone(), x.clone(), x.clone()
+    speck[0, 2, 17, 5] += 0.01
+    hole[0, 0, 3, 3] = torch.nan
+    outlier[0, 0, 0, 0] = -9999
+    others = [picture(40, 40), x.flip(1), x.flip(3), x * 1.001, speck, hole]
+    cases = [(x, other) for other in others] + [(outlier, outlier + speck - x)]
+    for group, spec in zip(both_ways(), [BY_OUTPUTS, {"conv.weight": [None, "mp"]}], strict=True):
+        pair = sharded_pair(Net(twice), spec, group)
+        for usual, odd in cases:
+            own = odd if rank == 1 else usual
+            refuses_inputs(copy.deepcopy(pair.wrapped), own)
+            pair.replays(usual)
+            refuses_inputs(pair.wrapped, own)
+        pair.replays(hole)
+
+
+@on(2)
+def differences_that_arise_inside_are_refused(rank, folder):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.conv = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, padding=1)
+            self.norm = nn.GroupNorm(2, 4)
+
+        def forward(self, x, noise=1.0):
+            x = self.first(x) + noise * torch.randn_like(x)
+            return self.conv(functional.interpolate(functional.silu(self.norm(x)), scale_factor=2))
+
+    pair, x = sharded_pair(Block(), BY_OUTPUTS | {"first.weight": ["mp"]}), picture()
+    pair.replays(x)
+    assert "fold_norm" in pair.explanation and "fold_upsample" in pair.explanation
+    torch.manual_seed(rank)
+    refuses_inputs(pair.wrapped, x)
+    pair.replays(x)
+    refuses_inputs(pair.wrapped, x, 1.0 + rank)  # which one rank replays
+    pair.replays(x)
+    pair.wrapped.norm.bias.add_(rank)
+    refuses_inputs(pair.wrapped, x)
+
+
+@on(2)
+def inputs_may_differ_by_rounding(rank, folder):
+    for dtype, tolerance in [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)]:
+        pair, x = sharded_pair(Net(twice).to(dtype), tolerance=tolerance), picture(60, 60).to(dtype)
+        pair.replays(x.nextafter(picture(60, 60).to(dtype)) if rank else x)
+
+
+@on(4)
+def one_odd_rank_stops_a_whole_mesh(rank, folder):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "mp"))
+    pair, x = (
+        sharded_pair(mixed_layers(), {"0.weight": ["mp"], "6.weight": ["dp"]}, mesh),
+        picture(),
+    )
+    refuses_inputs(pair.wrapped, x + (rank == 3), layer="0")
+    pair.replays(x)
+
+
+@on(2)
+def shares_of_different_weights_are_refused(rank, folder):
+    def refuses_weights(model):
+        with pytest.raises(RuntimeError, match="shares of different weights"):
+            model(x)
+
+    x, path = picture(), folder / f"weights{rank}"
+    for build, odd in [
+        (lambda: nn.Conv2d(4, 4, 3), "weight"),
+        (lambda: nn.Conv2d(4, 4, 3), "bias"),
+        (lambda: nn.GroupNorm(2, 4), "weight"),
+    ]:
+        model, plain = build(), build()
+        getattr(model, odd).add_(rank)
+        own = copy.deepcopy(model.state_dict())
+        refuses_weights(polytrace.wrap(polytrace.shard(model, {"weight": ["mp"]})))
+
+        save_file(plain.state_dict(), path)
+        polytrace.load_weights(model, path)
+        for _ in range(2):
+            assert_matches(model(x), plain(x))
+        assert polytrace.stats(model).replays == 1
+        shares = copy.deepcopy(model.state_dict())
+
+        save_file(own, path)
+        refuses_weights(polytrace.load_weights(model, path))
+        model.load_state_dict(shares, assign=True)
+        assert_matches(model(x), plain(x))
+
+
+@on(2)
+def a_value_out_of_range_is_refused_on_every_rank(rank, folder):
+    model = polytrace.shard(nn.Linear(2, 2, bias=False).half(), {"weight": ["mp"]})
+    before = shares_of(model)
+    save_file({"weight": torch.tensor([[1, 1], [1, 1e5]])}, folder / f"large{rank}")
+    with pytest.raises(ValueError, match='"weight" holds 100000'):
+        polytrace.load_weights(model, folder / f"large{rank}")
+    assert shares_of(model) == before
+
+
+@on(2)
+def a_split_parameter_has_the_whole_shape_and_is_replayed(rank, folder):
+    def scaled(self, x):
+        weight = self.conv.weight
+        assert isinstance(weight, nn.Parameter) and weight.device == next(self.parameters()).device
+        return x.to(weight.dtype) * weight.shape[0] + weight.numel() + len(self.conv.bias)
+
+    pair = sharded_pair(Net(scaled))
+    pair.replays(picture())
+    pair.edit(lambda model: model.double())
+    assert pair.wrapped.conv.weight.dtype == next(pair.wrapped.parameters()).dtype == torch.float64
+    x = picture().double()
+    pair.replays(x)
+    assert_matches(copy.deepcopy(pair.wrapped)(x), pair.plain(x))
+    pair.wrapped.conv.weight.requires_grad = False
+    assert not next(pair.wrapped.parameters()).requires_grad
+
+
+@on(2)
+def the_values_of_a_split_parameter_are_refused(rank, folder):
+    model, x = Net(lambda self, x: functional.conv2d(x, self.conv.weight)), picture()
+    held = model.conv.weight
+    pair = sharded_pair(model)
+    before, weight = shares_of(model), model.conv.weight
+    for use in [
+        lambda: pair.wrapped(x),
+        lambda: torch.inference_mode()(pair.wrapped)(x),
+        lambda: model.conv.bias.sum(),
+        lambda: weight[0],
+        lambda: weight.tolist(),
+        lambda: weight.numpy(),
+        lambda: weight.data.mul_(2),
+        lambda: setattr(weight, "data", pair.plain.conv.weight),
+        lambda: nn.init.zeros_(weight),
+        lambda: copy.deepcopy(weight),
+        lambda: functional.conv2d(x, held),
+        lambda: held.shape,
+    ]:
+        with pytest.raises(RuntimeError, match=r"conv\.(weight|bias) is split over the ranks"):
+            use()
+    assert shares_of(model) == before
+    model.conv.weight = pair.plain.conv.weight
+    with pytest.raises(RuntimeError, match="something other than a share"):
+        model.conv(x)
+
+
 @on(2)
 def two_threads_on_one_group_get_an_error(rank, folder):
     model, x = polytrace.shard(Net(), BY_OUTPUTS, new_group(shares_memory=True)), picture()
@@ -391,7 +544,8 @@ def two_threads_on_one_group_get_an_error(rank, folder):
             refused = next(futures.as_completed([pool.submit(model, x) for _ in range(2)], 20))
         distributed.barrier()
         if rank == 1:
-            model(x)
+            with pytest.raises(RuntimeError, match="has ended or failed"):
+                model(x)
     if rank == 0:
         assert "two threads" in str(refused.exception())
     with pytest.raises(RuntimeError, match=["two threads", "has ended or failed"][rank]):

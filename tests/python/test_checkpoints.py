@@ -1,8 +1,10 @@
 """load_weights on every layout, on files that do not fit, and models of the original layout."""
 
 import json
+import math
 import os
 import random
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -153,6 +155,206 @@ def test_keys_that_do_not_fit_give_one_short_message(vae, blank, saved):
     assert len(message) < 900
 
 
+def holder(values):
+    return nn.ParameterDict({"first": torch.zeros(1), "w": nn.Parameter(values, False)})
+
+
+def assert_loads(saved, values, dtype):
+    model = holder(torch.zeros(values.shape, dtype=dtype))
+    polytrace.load_weights(model, saved({"first": torch.ones(1), "w": values}))
+    assert torch.equal(model.w.view(torch.uint8), values.to(dtype).view(torch.uint8))
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype", "held", "lost"),
+    [
+        (torch.float32, torch.float16, [65519, 1e-12, math.inf, math.nan], [1e5, -65520]),
+        (torch.bfloat16, torch.float16, [-65280], [65536]),
+        (torch.float32, torch.bfloat16, [3e38], [3.4e38]),
+        (torch.float64, torch.float32, [1e38, -math.inf], [1e39, -1e300]),
+        (torch.float32, torch.float8_e4m3fn, [460, math.nan], [470, -1e4, math.inf]),
+        (torch.float32, torch.float8_e4m3fnuz, [245], [250, -math.inf]),
+        (torch.float16, torch.float8_e5m2, [60000, math.inf], [62000]),
+        (torch.float32, torch.float8_e5m2fnuz, [60000], [62000, math.inf]),
+        (torch.float8_e5m2, torch.float8_e4m3fn, [448], [512]),
+        (torch.float64, torch.complex64, [1e38], [1e39]),
+        (torch.int64, torch.int32, [2**31 - 1, -(2**31)], [2**31]),
+        (torch.int8, torch.uint8, [127], [-1]),
+        (torch.int64, torch.uint64, [2**63 - 1], [-1]),
+        (torch.uint64, torch.int64, [2**63 - 1], [2**63]),
+        (torch.uint16, torch.int16, [2**15 - 1], [2**15]),
+        (torch.uint8, torch.bool, [0], [2]),
+    ],
+)
+def test_a_conversion_may_only_round(stored, dtype, held, lost, saved):
+    for value in held:
+        assert_loads(saved, torch.tensor([1, value], dtype=stored), dtype)
+    model = holder(torch.zeros(len(held) + 1, dtype=dtype))
+    for value in lost:
+        path = saved({"first": torch.ones(1), "w": torch.tensor([*held, value], dtype=stored)})
+        with pytest.raises(ValueError, match='1 out of range: "w" holds'):
+            polytrace.load_weights(model, path)
+        assert not model.first.any() and not model.w.view(torch.uint8).any()
+
+
+def test_complex_values_do_not_fill_a_real_model(saved):
+    path = saved({"first": torch.ones(1), "w": torch.tensor([1j])})
+    assert '"w" holds "C64" for the model\'s Float' in refusal(holder(torch.zeros(1)), path)
+
+
+@pytest.mark.parametrize(
+    ("stored", "wider"),
+    [
+        (torch.float8_e4m3fnuz, torch.float32),
+        (torch.float8_e5m2fnuz, torch.float16),
+        (torch.complex64, torch.complex128),
+        (torch.uint16, torch.int32),
+        (torch.uint32, torch.int64),
+        (torch.uint64, torch.int64),
+    ],
+)
+def test_the_rarer_types_are_read(stored, wider, saved):
+    for dtype in (stored, wider):
+        assert_loads(saved, (100 * torch.randn(3, 2).abs().clamp(max=2)).to(stored), dtype)
+
+
+def test_metadata_may_hold_any_text(tmp_path):
+    weights = nn.Linear(2, 2).state_dict()
+    save_file(weights, tmp_path / "ae", metadata={"a": "\\", "tags": '"[{,' * 600_000})
+    model = polytrace.load_weights(nn.Linear(2, 2), tmp_path / "ae")
+    assert_same_weights(model.state_dict(), weights)
+
+
+def test_wrappers_in_the_file_or_the_model_are_ignored(saved):
+    def build():
+        inner = nn.ParameterDict({"kernel": torch.randn(2, 2), "weight": torch.randn(2, 2)})
+        return nn.ModuleDict({"inner": inner, "last": nn.Linear(2, 2)})
+
+    def wrap(module, name):
+        return nn.ModuleDict({name: module})
+
+    def nested(model):
+        return nn.ModuleDict({name: wrap(part, "_orig_mod") for name, part in model.items()})
+
+    ways = [
+        lambda model: model,
+        lambda model: wrap(model, "module"),
+        lambda model: wrap(wrap(model, "module"), "_orig_mod"),
+        lambda model: wrap(nested(model), "module"),
+    ]
+    source = build()
+    for in_file in ways:
+        path = saved(in_file(source).state_dict())
+        for in_model in ways:
+            model = build()
+            polytrace.load_weights(in_model(model), path)
+            assert_same_weights(model.state_dict(), source.state_dict())
+
+
+def test_a_layer_may_itself_be_called_module(saved):
+    source, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    source.module, model.module = nn.Linear(2, 2), nn.Linear(2, 2)
+    for prefix in ["", "module.", "_orig_mod."]:
+        polytrace.load_weights(model, saved(source.state_dict(prefix=prefix)))
+        assert_same_weights(model.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("shard_size", ["10GB", "100KB"])
+def test_a_folder_that_diffusers_saved(variant, shard_size, vae, tmp_path):
+    vae.save_pretrained(tmp_path, variant=variant, max_shard_size=shard_size)
+    files = sorted(tmp_path.glob("diffusion_pytorch_model*"))
+    assert (len(files) > 2) == (shard_size == "100KB")
+    for path in {tmp_path, files[0], *tmp_path.glob("*index*")}:
+        model = polytrace.load_weights(AutoencoderKL.from_config(vae.config), path)
+        assert_same_weights(model.state_dict(), vae.state_dict())
+
+
+def test_the_choice_in_a_folder(tmp_path):
+    def add(name):
+        weights = nn.Linear(2, 2).state_dict()
+        save_file(weights, folder / name)
+        return weights
+
+    def loaded():
+        return polytrace.load_weights(model, folder).state_dict()
+
+    model, folder = nn.Linear(2, 2), tmp_path / "vae"
+    folder.mkdir()
+    (folder / "._model.safetensors").write_bytes(b"")
+    assert_same_weights(add("model.fp16.safetensors"), loaded())
+    add("model.bf16.safetensors")
+    assert '"model.bf16.safetensors", "model.fp16.safetensors"' in refusal(model, folder)
+    assert_same_weights(add("model.safetensors"), loaded())
+    assert 'Give one of its folders: "vae"' in refusal(model, tmp_path)
+
+
+SHARDS = {"weight": "model-00001-of-00002.safetensors", "bias": "model-00002-of-00002.safetensors"}
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    """The weights of a linear layer, and their index."""
+    weights, index = nn.Linear(2, 2).state_dict(), tmp_path / "saved/model.safetensors.index.json"
+    index.parent.mkdir()
+    for name, file in SHARDS.items():
+        save_file({name: weights[name]}, index.parent / file)
+    index.write_text(json.dumps({"weight_map": SHARDS}, indent=2))
+    return weights, index
+
+
+def test_an_index_from_windows_in_a_cache_of_links(sharded, tmp_path):
+    weights, index = sharded
+    index.write_text(index.read_text(), encoding="utf-8-sig", newline="\r\n")
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+    for number, file in enumerate(list(index.parent.iterdir())):
+        shutil.move(file, tmp_path / f"blob{number}")
+        (snapshot / file.name).symlink_to(f"../blob{number}")
+    for path in [snapshot, *snapshot.iterdir()]:
+        assert_same_weights(polytrace.load_weights(nn.Linear(2, 2), path).state_dict(), weights)
+
+
+def index_with(**files):
+    return json.dumps({"weight_map": SHARDS | files})
+
+
+BAD_INDEXES = [
+    ("not a JSON object", index_with()[:-1]),
+    ("not a JSON object", ""),
+    ("see byte 9", '{"a": 1,}'),
+    ("too large", '{"a": 1e999}'),
+    ('no "weight_map"', '{"_class_name": "AutoencoderKL"}'),
+    ('no "weight_map"', '{"weight_map": ["bias"]}'),
+    ('no file for "bias"', index_with(bias=2)),
+    ("inside its folder", index_with(bias="../saved/" + SHARDS["bias"])),
+    ("inside its folder", index_with(bias="FOLDER/" + SHARDS["bias"])),
+    ("inside its folder", index_with(bias=SHARDS["bias"] + "\0")),
+    ("inside its folder", index_with(bias="")),
+    ("does not hold it", index_with(bias=SHARDS["weight"])),
+    ('1 missing: "bias"', json.dumps({"weight_map": {"weight": SHARDS["weight"]}})),
+    ("limit of 16 MiB", " " * (17 << 20)),
+    ("more than 500000 values", "[" * 600_000),
+]
+
+
+@pytest.mark.parametrize(("cause", "text"), BAD_INDEXES, ids=[cause for cause, _ in BAD_INDEXES])
+def test_a_bad_index_is_refused(cause, text, sharded):
+    _, index = sharded
+    index.write_text(text.replace("FOLDER", str(index.parent)))
+    assert cause in refusal(nn.Linear(2, 2), index)
+
+
+def test_a_lost_shard_or_index_is_named(sharded):
+    model, (_, index) = nn.Linear(2, 2), sharded
+    (index.parent / SHARDS["bias"]).unlink()
+    with pytest.raises(FileNotFoundError, match=SHARDS["bias"]):
+        polytrace.load_weights(model, index)
+    index.unlink()
+    assert "a shard that no index" in refusal(model, index.parent / SHARDS["weight"])
+    assert "shards without their index" in refusal(model, index.parent)
+
+
 def file_of(header, data=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + data
@@ -213,8 +415,7 @@ def test_other_things_than_a_model_and_a_file(saved, tmp_path):
     model = nn.Linear(1, 2)
     with pytest.raises(FileNotFoundError, match="absent"):
         polytrace.load_weights(model, tmp_path / "absent")
-    with pytest.raises(IsADirectoryError):
-        polytrace.load_weights(model, tmp_path)
+    assert "holds no safetensors checkpoint" in refusal(model, tmp_path)
     with pytest.raises(TypeError, match="Module"):
         polytrace.load_weights(saved(model.state_dict()), model)
     with pytest.raises(ValueError, match="meta device"):

@@ -57,7 +57,7 @@ with torch.no_grad():
     polytrace.wrap(polytrace.shard(model, {"kernel": "(None,None,None,'mp',)"}))
     for _ in range(2):
         torch.testing.assert_close(model(x), want)
-print(f"{len(model.weight)} filters, {polytrace.stats(model).replays} replay")
+print(f"{len(model.state_dict()['weight'])} filters, {polytrace.stats(model).replays} replay")
 torch.distributed.destroy_process_group()
 """
 

@@ -102,6 +102,15 @@ TEST_F(LoadWeights, LeavesTheModuleUntouchedIfAKeyDoesNotFit) {
   EXPECT_TRUE(conv->bias.equal(before));
 }
 
+TEST_F(LoadWeights, RefusesAValueThatTheModulesTypeCannotHold) {
+  conv->to(at::kHalf);
+  const at::Tensor before = conv->weight.clone();
+  save({{"module.kernel", kernel}, {"module.bias", at::full({3}, 1e5)}});
+  EXPECT_THAT([&] { load_weights(*conv, path); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr(R"("module.bias" holds 100000)")));
+  EXPECT_TRUE(conv->weight.equal(before));
+}
+
 TEST_F(LoadWeights, RefusesAnAbsentOrTruncatedFile) {
   EXPECT_THROW(load_weights(*conv, path), std::system_error);
   save({{"kernel", kernel}, {"bias", bias}});
