@@ -24,6 +24,7 @@ constexpr std::array kPasses{
     Pass{"make_functional", make_functional, false},
     Pass{"recognize_silu", recognize_silu, false},
     Pass{"drop_copies", drop_copies, false},
+    Pass{"defer_compared_inputs", defer_compared_inputs, false},
     Pass{"drop_cuda_copies", drop_cuda_copies, false, Needs::FastCuda},
     Pass{"merge_cuda_projections", merge_cuda_projections, false, Needs::FastCuda},
     Pass{"merge_projections", merge_projections, false},

@@ -18,6 +18,7 @@ int drop_unused_casts(trace::Tape& tape);
 int make_functional(trace::Tape& tape);
 int recognize_silu(trace::Tape& tape);
 int drop_copies(trace::Tape& tape);
+int defer_compared_inputs(trace::Tape& tape);
 int merge_projections(trace::Tape& tape);
 int use_fp8(trace::Tape& tape);
 int use_own_kernels(trace::Tape& tape);
