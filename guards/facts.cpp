@@ -58,7 +58,7 @@ Expr Facts::restate(const Expr& condition) const {
   }
 }
 
-void Facts::update_cache(const Expr& condition) {
+void Facts::learn(const Expr& condition) {
   try {
     absorb(restate(condition));
   } catch (const std::logic_error&) {
@@ -100,7 +100,7 @@ void Facts::absorb(const Expr& condition) {
   const Op op = condition.op();
   if (op == Op::Constant) return;
   if (op == Op::And) {
-    for (const Expr& part : condition.operands()) update_cache(part);
+    for (const Expr& part : condition.operands()) learn(part);
     return;
   }
   const auto bound = as_bound(condition);
@@ -118,14 +118,12 @@ void Facts::narrow(const Expr& subject, Interval range) {
   if (narrowed.is_point() && solve(subject, static_cast<int64_t>(narrowed.low))) return;
   if (constant_divisor(subject, Op::FloorDiv) != 0) {
     // Only an equality gets here. As two bounds, it simplifies to bounds on the numerator.
-    update_cache(le(static_cast<int64_t>(range.low), subject));
-    update_cache(le(subject, static_cast<int64_t>(range.high)));
+    learn(le(static_cast<int64_t>(range.low), subject));
+    learn(le(subject, static_cast<int64_t>(range.high)));
   }
   for (const Expr& side : subject.operands()) {
-    if (op == Op::Min && range.low > -kInfinity)
-      update_cache(le(static_cast<int64_t>(range.low), side));
-    if (op == Op::Max && range.high < kInfinity)
-      update_cache(le(side, static_cast<int64_t>(range.high)));
+    if (op == Op::Min && range.low > -kInfinity) learn(le(static_cast<int64_t>(range.low), side));
+    if (op == Op::Max && range.high < kInfinity) learn(le(side, static_cast<int64_t>(range.high)));
   }
 }
 
@@ -158,7 +156,7 @@ void Facts::replace(int symbol, const Expr& value) {
   std::vector<Expr> again(stale.begin(), stale.end());
   conditions_.erase(stale.begin(), stale.end());
   if (!value.as_int()) again.push_back(le(1, value));
-  for (const Expr& condition : again) update_cache(condition);
+  for (const Expr& condition : again) learn(condition);
 }
 
 }  // namespace polytrace::guards

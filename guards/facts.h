@@ -17,7 +17,7 @@ class Facts {
   explicit Facts(std::span<const int64_t> example_sizes);
 
   // The conditions learned must be satisfiable together.
-  void update_cache(const Expr& condition);
+  void learn(const Expr& condition);
   bool proves(const Expr& condition) const;
   // `expr` with the pinned and equated symbols replaced.
   Expr substitute(const Expr& expr) const;

@@ -62,7 +62,7 @@ bool GuardSet::decide(const Expr& condition) {
   if (!known.implied) {
     const Expr kept = facts_.restate(known.value ? condition : negation(condition));
     decided_.push_back({kept, locate_()});
-    facts_.update_cache(kept);
+    facts_.learn(kept);
     known.implied = true;
   }
   return known.value;
@@ -92,11 +92,10 @@ std::vector<Guard> GuardSet::guards() const {
     if (!kept.empty() && later.proves(guard.condition)) continue;
     if (!kept.empty() && index > 0 && index <= kMaxEarlierGuards) {
       Facts others = later;
-      for (const Guard& earlier : std::span(decided_).first(index))
-        others.update_cache(earlier.condition);
+      for (const Guard& earlier : std::span(decided_).first(index)) others.learn(earlier.condition);
       if (others.proves(guard.condition)) continue;
     }
-    later.update_cache(guard.condition);
+    later.learn(guard.condition);
     kept.push_back(guard);
   }
   for (int index = static_cast<int>(example_sizes_.size()); index-- > 0;) {

@@ -8,12 +8,13 @@ add_subdirectory(store)
 polytrace_layer(rules SEPARATELY USES guards LIBRARIES Libtorch::Libtorch)
 polytrace_layer(ir USES rules)
 polytrace_layer(trace USES ir graph log)
+polytrace_layer(ops USES ir log)
 add_subdirectory(backends/cpu)
 add_subdirectory(backends/cuda)
-polytrace_layer(distributed USES ir cpu graph log)
-polytrace_layer(passes USES trace cpu cuda)
-polytrace_layer(replay USES passes)
-polytrace_layer(runtime USES replay distributed store)
+polytrace_layer(distributed USES cpu graph)
+polytrace_layer(passes USES ops)
+polytrace_layer(replay USES passes trace cpu cuda)
+polytrace_layer(runtime USES replay store)
 polytrace_layer(torchscript USES runtime)
 polytrace_layer(checkpoint USES graph LIBRARIES Libtorch::Libtorch nlohmann_json::nlohmann_json)
 polytrace_layer(api USES torchscript)
@@ -30,6 +31,7 @@ target_link_libraries(
           polytrace_cuda
           polytrace_distributed
           polytrace_ir
+          polytrace_ops
           polytrace_passes
           polytrace_replay
           polytrace_runtime

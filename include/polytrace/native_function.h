@@ -43,7 +43,7 @@ class NativeFunction {
   // `types` tells apart the overloads and instantiations that equal values could reach.
   c10::IValue call(const c10::IValue& arguments, const std::type_info& types, Body body) const;
   Stats stats() const;
-  std::string explain() const;
+  std::string explain(ExplainOptions options) const;
   Wrapping& wrapping() const { return *wrapping_; }
 
  private:

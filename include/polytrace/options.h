@@ -34,6 +34,11 @@ struct Options {
   Precision precision = Precision::Full;
 };
 
+struct ExplainOptions {
+  // Also print the operations that a replay runs.
+  bool plans = false;
+};
+
 // Each call counts as exactly one of the first four.
 struct Stats {
   int64_t replays = 0;        // ran a graph, and none of the model's code

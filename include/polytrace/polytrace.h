@@ -42,7 +42,7 @@ class Wrapped {
 
   Stats stats() const { return function_.stats(); }
   // Each specialization with its guards and hits, and the reason for each recording and fallback.
-  std::string explain() const { return function_.explain(); }
+  std::string explain(ExplainOptions options = {}) const { return function_.explain(options); }
 
   // These two are for polytrace/torchscript.h.
   const detail::NativeFunction& native() const { return function_; }

@@ -99,7 +99,7 @@ class Loaded {
   std::tuple<at::Tensor, at::Tensor> encode(const at::Tensor& image) const;
 
   Stats stats() const { return function_.stats(); }
-  std::string explain() const { return function_.explain(); }
+  std::string explain(ExplainOptions options = {}) const { return function_.explain(options); }
 
  private:
   c10::IValue module_;

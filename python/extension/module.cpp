@@ -67,7 +67,7 @@ PYBIND11_MODULE(_C, module) {
                                stats.fallbacks, stats.disk_hits);
            })
       .def("graphs", [](const Engine& engine) { return engine.function.graph_hashes(); })
-      .def("explain", [](const Engine& engine) { return engine.function.explain(); });
+      .def("explain", [](Engine& engine, bool plans) { return engine.function.explain(plans); });
   bind_torchscript(module);
   bind_weights(module);
 }

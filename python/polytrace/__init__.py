@@ -170,10 +170,13 @@ def stats(model: object) -> Stats:
     )
 
 
-def explain(model: object) -> str:
-    """Each specialization with its guards and hits, and why calls were recorded or fell back."""
+def explain(model: object, *, plans: bool = False) -> str:
+    """Each specialization with its guards and hits, and why calls were recorded or fell back.
+
+    With `plans`, also the operations that a replay of each specialization's latest call runs.
+    """
     engines = _engines_in(model)
     if not engines:
         return "POLYTRACE_DISABLE is set\n" if _C.is_disabled() else "The model is not wrapped\n"
     called = [engine for engine in engines if any(engine.counts())]
-    return "".join(engine.explain() for engine in called or engines)
+    return "".join(engine.explain(bool(plans)) for engine in called or engines)

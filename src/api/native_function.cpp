@@ -247,6 +247,8 @@ runtime::WatchResult force_watch(const NativeFunction& native, const Invocation&
 }
 
 Stats NativeFunction::stats() const { return wrapping_->function.stats(); }
-std::string NativeFunction::explain() const { return wrapping_->function.explain(); }
+std::string NativeFunction::explain(ExplainOptions options) const {
+  return wrapping_->function.explain(options.plans);
+}
 
 }  // namespace polytrace::detail

@@ -2,7 +2,6 @@
 
 #include <c10/core/GradMode.h>
 
-#include "distributed/gather.h"
 #include "log/log.h"
 #include "torchscript/condition.h"
 #include "torchscript/progress.h"
@@ -57,7 +56,7 @@ torchscript::Method method_of(std::string name, std::string model,
   }
   auto branches = branch_sets[0]->branches();
   for (const runtime::Branch& branch : branches) {
-    if (distributed::communicates(branch.derivation->tape)) {
+    if (branch.derivation->tape.has(ir::kCommunicates)) {
       throw std::runtime_error(model + " is sharded, and TorchScript would hold one rank's share " +
                                "alone. Export or trace it before sharding");
     }

@@ -1,5 +1,9 @@
-#include "distributed/gather.h"
-
+// How a sharded model joins its shares, as an operator that is taped like any other:
+//
+//   polytrace::all_gather(Tensor share, int dim, str group, int rank, int ranks, str layer)
+//
+// joins every rank's `share` along `dim`. It has finished when it returns, and what it sends has
+// `dim` innermost whatever the strides of `share`, so a replaying rank and a watched one agree.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/empty.h>
@@ -88,12 +92,6 @@ TORCH_LIBRARY_FRAGMENT(polytrace, library) {
       "all_gather_and_add(Tensor share, int dim, str group, int rank, int ranks, str layer, "
       "Tensor? residual) -> Tensor",
       torch::dispatch(c10::DispatchKey::CPU, &all_gather_and_add));
-}
-
-bool communicates(const ir::Program& tape) {
-  return std::ranges::any_of(tape.nodes, [](const ir::Node& node) {
-    return ir::name_of(node.op) == "polytrace::all_gather";
-  });
 }
 
 }  // namespace polytrace::distributed

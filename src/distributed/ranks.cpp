@@ -12,7 +12,6 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "backends/cpu/arena.h"
-#include "distributed/gather.h"
 #include "distributed/outbox.h"
 #include "graph/hasher.h"
 #include "log/first_line.h"
@@ -27,8 +26,6 @@ using Outboxes = std::vector<std::unique_ptr<Outbox>>;
 // These keep the messages apart from the user's own on the same group.
 constexpr int kWordTag = 0x706f6c79;
 constexpr int kPieceTag = kWordTag + 1;
-
-thread_local int64_t exchange_count = 0;
 
 // What lasts from one exchange on a group to the next.
 struct Link {
@@ -210,8 +207,6 @@ void exchange_on_device(Group& group, at::Tensor share, Receive receive) {
 
 }  // namespace
 
-int64_t exchanges_begun() { return exchange_count; }
-
 void exchange(const Seat& seat, const at::Tensor& share, at::IntArrayRef sizes, Receive receive) {
   const c10::intrusive_ptr<Group> group = c10d::resolve_process_group(seat.group);
   if (group->getRank() != seat.rank || group->getSize() != seat.ranks) {
@@ -221,7 +216,6 @@ void exchange(const Seat& seat, const at::Tensor& share, at::IntArrayRef sizes, 
   }
   Link& link = link_of(group);
   const std::unique_lock lock(link.mutex, std::try_to_lock);
-  ++exchange_count;
   if (!lock) link.was_contended = true;
   if (link.was_contended) {
     if (lock) link.outboxes.clear();

@@ -5,6 +5,10 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <pthread.h>
+
+#include <atomic>
 
 namespace polytrace::ir {
 namespace {
@@ -29,6 +33,8 @@ constexpr std::array<Backend, std::tuple_size_v<decltype(Modes::backends)>> kBac
     {"cudnn", &at::Context::userEnabledCuDNN, &at::Context::setUserEnabledCuDNN},
 }};
 
+std::atomic<const c10::impl::DeviceGuardImplInterface*> accelerator = nullptr;
+
 // Process-wide settings are written only when they differ, as the model itself would.
 void enforce(const Modes& modes) {
   const Modes now = Modes::current();
@@ -48,6 +54,8 @@ void enforce(const Modes& modes) {
     const auto order = modes.attention_order.begin();
     context.setSDPPriorityOrder({order, order + context.sDPPriorityOrder().size()});
   }
+  if (now.device != modes.device)
+    accelerator.load()->setDevice({accelerator.load()->type(), modes.device});
   if (now.deterministic != modes.deterministic) {
     context.setDeterministicAlgorithms(modes.deterministic,
                                        context.deterministicAlgorithmsWarnOnly());
@@ -55,6 +63,14 @@ void enforce(const Modes& modes) {
 }
 
 }  // namespace
+
+void note_device(c10::Device device) {
+  if (device.is_cpu()) return;
+  // A forked child may not use its parent's devices.
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { accelerator = nullptr; });
+  accelerator = c10::impl::getDeviceGuardImpl(device.type());
+}
 
 Modes Modes::current() {
   at::Context& context = at::globalContext();
@@ -73,6 +89,7 @@ Modes Modes::current() {
   for (size_t i = 0; i < order.size(); ++i)
     modes.attention_order[i] = static_cast<int8_t>(order[i]);
   modes.deterministic = context.deterministicAlgorithms();
+  if (const auto* devices = accelerator.load()) modes.device = devices->getDevice().index();
   return modes;
 }
 
@@ -94,6 +111,7 @@ std::string Modes::difference_from(const Modes& base) const {
   }
   note(attention_order != base.attention_order, "first_attention", int{attention_order[0]});
   note(deterministic != base.deterministic, "deterministic", deterministic);
+  note(device != base.device, "device", int{device});
   return text;
 }
 

@@ -1,6 +1,7 @@
 // The ambient settings that change what an operation does or which branch a model takes.
 #pragma once
 
+#include <c10/core/Device.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/ScalarType.h>
 
@@ -23,6 +24,7 @@ struct Modes {
   std::array<bool, 8> backends{};  // attention's kernels, oneDNN and cuDNN
   std::array<int8_t, 8> attention_order{};
   bool deterministic = false;
+  c10::DeviceIndex device = 0;  // the current one, which "cuda" without an index means
 
   static Modes current();
   bool operator==(const Modes&) const = default;
@@ -30,6 +32,10 @@ struct Modes {
   // The settings that differ from `base`, in words.
   std::string difference_from(const Modes& base) const;
 };
+
+// Asking for the current device would start its runtime, so modes include it only once a tensor on
+// such a device has been noted.
+void note_device(c10::Device device);
 
 // Puts `modes` in force until destroyed.
 class ModeScope {

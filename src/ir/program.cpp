@@ -1,5 +1,7 @@
 #include "ir/program.h"
 
+#include <c10/core/Contiguity.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -44,6 +46,48 @@ bool Metadata::describes(const at::Tensor& tensor) const {
   return keys == tensor.key_set() && dtype == tensor.scalar_type() && device == tensor.device() &&
          tensor.sizes().equals(sizes) && tensor.strides().equals(strides) &&
          requires_grad == tensor.requires_grad();
+}
+
+bool Metadata::is_dense() const {
+  return element_count() == 0 || c10::_compute_non_overlapping_and_dense<int64_t>(sizes, strides);
+}
+
+bool Metadata::is_lazy() const {
+  return keys.has_any(c10::DispatchKeySet{c10::DispatchKey::Negative, c10::DispatchKey::Conjugate,
+                                          c10::DispatchKey::ZeroTensor});
+}
+
+bool Argument::is_none() const {
+  return kind == Kind::Constant &&
+         (constant.isNone() || (constant.isTensor() && !constant.toTensor().defined()));
+}
+
+std::optional<double> Argument::number() const {
+  const auto held = kind == Kind::Constant ? number_in(constant) : std::nullopt;
+  if (!held) return std::nullopt;
+  return std::visit([](auto plain) { return static_cast<double>(plain); }, *held);
+}
+
+const Argument* Node::find(std::string_view name) const {
+  const auto& formals = op.schema().arguments();
+  const auto formal = std::ranges::find(formals, name, &c10::Argument::name);
+  return formal == formals.end() ? nullptr : &arguments[formal - formals.begin()];
+}
+
+size_t Node::index_of(std::string_view name) const {
+  const Argument* argument = find(name);
+  TORCH_INTERNAL_ASSERT(argument != nullptr, name_of(op), " takes no ", name);
+  return argument - arguments.data();
+}
+
+ValueId Program::add_value(Metadata metadata) {
+  const auto id = static_cast<ValueId>(values.size());
+  values.push_back({std::move(metadata), Value::Origin::Result, id, {}});
+  return id;
+}
+
+bool Program::has(Traits any) const {
+  return std::ranges::any_of(nodes, [&](const Node& node) { return node.is(any); });
 }
 
 std::string Program::answers() const {
@@ -112,6 +156,14 @@ const char* unsupported_kind(const at::Tensor& tensor) {
 std::string name_of(const c10::OperatorHandle& op) {
   const c10::OperatorName& name = op.operator_name();
   return name.overload_name.empty() ? name.name : name.name + "." + name.overload_name;
+}
+
+c10::OperatorHandle find_operator(std::string_view name) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  const std::string base =
+      c10::str(name.find("::") == name.npos ? "aten::" : "", name.substr(0, dot));
+  const std::string overload(name.substr(std::min(dot + 1, name.size())));
+  return c10::Dispatcher::singleton().findSchemaOrThrow(base.c_str(), overload.c_str());
 }
 
 bool same_program(const Program& a, const Program& b) {

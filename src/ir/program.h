@@ -1,4 +1,4 @@
-// The operations, constants, sizes and strides of one real run.
+// A list of operations with their constants, sizes and strides: a tape, or a plan made of one.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/DimVector.h>
 
+#include <algorithm>
 #include <exception>
 #include <optional>
 #include <span>
@@ -13,6 +14,7 @@
 
 #include "guards/expr.h"
 #include "ir/modes.h"
+#include "ir/traits.h"
 
 namespace polytrace::ir {
 
@@ -43,14 +45,22 @@ struct Metadata {
   bool describes(const at::Tensor& tensor) const;
   bool operator==(const Metadata&) const = default;
   int64_t rank() const { return static_cast<int64_t>(sizes.size()); }
+  int64_t element_count() const { return c10::multiply_integers(sizes); }
+  // Its elements fill its memory, in some order.
+  bool is_dense() const;
+  // Its memory is yet to be negated or conjugated, or stands for zeros.
+  bool is_lazy() const;
 };
 
 struct Value : Metadata {
   enum class Origin : uint8_t { Input, State, Result };
 
   Origin origin = Origin::Result;
-  ValueId storage = kNoValue;  // the first value that lived in the same memory
-  at::Tensor state;            // the model's own tensor, never a copy
+  ValueId storage = kNoValue;    // the first value that lived in the same memory
+  at::Tensor state;              // the model's own tensor, never a copy
+  bool restores_layout = false;  // a plan must give it these strides, and memory of its own
+
+  bool is_outside() const { return origin != Origin::Result; }
 };
 
 // An argument or a result of an operation.
@@ -69,10 +79,23 @@ struct Argument {
   }
   static Argument of_value(ValueId id) { return {Kind::Value, {}, {id}}; }
   ValueId value() const { return kind == Kind::Value ? values[0] : kNoValue; }
+  // None, or an undefined tensor.
+  bool is_none() const;
+  // A constant int, float or bool, wrapped in a tensor or not.
+  std::optional<double> number() const;
+  bool is(double wanted) const { return number() == wanted; }
 
   Kind kind = Kind::Constant;
   c10::IValue constant;
   c10::SmallVector<ValueId, 2> values;
+};
+
+// A backend's own code for an operator.
+struct Kernel {
+  std::string_view op;
+  c10::KernelFunction function;  // if it has none, the operator's own is the backend's
+  bool (*supports)(const Program&, const Node&) = nullptr;  // null for any arguments
+  std::string_view backend;
 };
 
 struct Node {
@@ -81,13 +104,21 @@ struct Node {
   std::vector<Argument> results;
   c10::SmallVector<ValueId, 2> written;  // the values that it changes in place
   uint16_t modes = 0;                    // an index into Program::modes
-  bool random = false;
-  bool implicit = false;      // stands for `.data`, which never reaches the dispatcher
-  bool casts_weight = false;  // a cast whose result is assigned to a weight's `.data`
-  bool value_guard = false;   // the model branched on its answer, which a replay must get too
-  std::exception_ptr error;   // it raised this, and the model went on
+  Traits traits = 0;
+  const Kernel* kernel = nullptr;  // null for what the dispatcher finds
+  bool implicit = false;           // stands for `.data`, which never reaches the dispatcher
+  bool casts_weight = false;       // a cast whose result is assigned to a weight's `.data`
+  bool value_guard = false;        // the model branched on its answer, which a replay must get too
+  std::exception_ptr error;        // it raised this, and the model went on
 
-  bool has_effect() const { return random || !written.empty(); }
+  // Whether it has any of these.
+  bool is(Traits any) const { return (traits & any) != 0; }
+  bool has_effect() const { return is(kEffects) || !written.empty(); }
+
+  // Arguments by their names in the schema. `find` gives null for a name that it lacks.
+  size_t index_of(std::string_view name) const;
+  const Argument& operator[](std::string_view name) const { return arguments[index_of(name)]; }
+  const Argument* find(std::string_view name) const;
 };
 
 struct Program {
@@ -97,7 +128,13 @@ struct Program {
   std::vector<Modes> modes;  // the caller's come first
   size_t input_count = 0;
   bool reshapes_in_place = false;
+  bool guesses_aliases = false;  // it has a `.data`, whose source may only look like the true one
 
+  const Value& operator[](const Argument& tensor) const { return values.at(tensor.value()); }
+  // A result with memory of its own.
+  ValueId add_value(Metadata metadata);
+  // Whether a node has any of these.
+  bool has(Traits any) const;
   // What the model was told about its masks, a character for each question.
   std::string answers() const;
 };
@@ -109,6 +146,14 @@ void for_each_value(std::span<const Argument> arguments, Visit&& visit) {
       if (id != kNoValue) visit(id);
     }
   }
+}
+
+template <class Test>
+bool all_values(std::span<const Argument> arguments, Test&& test) {
+  return std::ranges::all_of(arguments, [&](const Argument& argument) {
+    return std::ranges::all_of(argument.values,
+                               [&](ValueId id) { return id == kNoValue || test(id); });
+  });
 }
 
 // A Python number that was passed in a tensor's place.
@@ -123,9 +168,8 @@ bool same_view(const at::Tensor& a, const at::Tensor& b);
 const char* unsupported_kind(const at::Tensor& tensor);
 // "aten::add.Tensor"
 std::string name_of(const c10::OperatorHandle& op);
-inline bool is_aten(const c10::OperatorHandle& op) {
-  return op.operator_name().name.starts_with("aten::");
-}
+// The reverse. The default namespace is `aten`.
+c10::OperatorHandle find_operator(std::string_view name);
 
 // The same operations on the same constants and the same weights, whatever the sizes.
 bool same_program(const Program& a, const Program& b);

@@ -1,21 +1,19 @@
-// Turns `x += y` and `silu_(x)` on a private temporary into their pure forms, which can be fused.
 #include <numeric>
 
-#include "passes/analysis.h"
-#include "passes/passes.h"
+#include "passes/rewrite.h"
 
 namespace polytrace::passes {
 namespace {
 
-std::optional<c10::OperatorHandle> pure_twin(const Tape& tape, const Node& node) {
+std::optional<c10::OperatorHandle> pure_twin(const Program& program, const Node& node) {
   const c10::OperatorName& name = node.op.operator_name();
-  if (node.random || !ir::is_aten(node.op) || !name.name.ends_with('_')) return {};
+  if (node.is(kEffects) || !name.name.ends_with('_')) return {};
   // In place, the result has the first argument's type whatever the others would promote it to.
-  bool same_type = c10::isFloatingType(tape.values[node.written[0]].dtype);
-  ir::for_each_value(node.arguments, [&](ValueId id) {
-    same_type = same_type && tape.values[id].dtype == tape.values[node.written[0]].dtype;
+  bool same_type = c10::isFloatingType(program.values[node.written[0]].dtype);
+  for_each_value(node.arguments, [&](ValueId id) {
+    same_type = same_type && program.values[id].dtype == program.values[node.written[0]].dtype;
   });
-  const ir::Modes& modes = tape.modes[node.modes];
+  const Modes& modes = program.modes[node.modes];
   if (!same_type || modes.autocast != decltype(modes.autocast){}) return {};
   for (const char* pure : {"aten::add", "aten::sub", "aten::mul", "aten::div", "aten::silu",
                            "aten::relu", "aten::leaky_relu", "aten::hardtanh", "aten::clamp"}) {
@@ -26,41 +24,59 @@ std::optional<c10::OperatorHandle> pure_twin(const Tape& tape, const Node& node)
   return {};
 }
 
+// Sends every use of value `i` to `target[i]`.
+void redirect(std::span<Argument> arguments, std::span<const ValueId> target) {
+  for (Argument& argument : arguments) {
+    for (ValueId& id : argument.values) {
+      if (id != kNoValue) id = target[id];
+    }
+  }
+}
+
 }  // namespace
 
-int make_functional(Tape& tape) {
-  std::vector<ValueId> renamed(tape.values.size());
+int make_functional(Program& program) {
+  std::vector<ValueId> renamed(program.values.size());
   std::iota(renamed.begin(), renamed.end(), 0);
-  std::vector<bool> has_views(tape.values.size());
+  std::vector<bool> is_shared(program.values.size());
+  std::vector<ValueId> first_of = renamed;  // the taped value that each one renames
   int count = 0;
-  for (Node& node : tape.nodes) {
-    const ValueId original = node.written.size() == 1 ? node.written[0] : ir::kNoValue;
+  for (Node& node : program.nodes) {
+    const ValueId original = node.written.size() == 1 ? node.written[0] : kNoValue;
     redirect(node.arguments, renamed);
     redirect(node.results, renamed);
     for (ValueId& id : node.written) id = renamed[id];
-    ir::for_each_value(node.results, [&](ValueId id) {
-      ValueId& storage = tape.values[id].storage;
+    for_each_value(node.results, [&](ValueId id) {
+      ValueId& storage = program.values[id].storage;
       if (storage == id || id >= std::ssize(renamed)) return;
       if (storage < std::ssize(renamed)) {
-        has_views[storage] = true;
+        is_shared[storage] = true;
         storage = renamed[storage];
       }
     });
-    if (original == ir::kNoValue || has_views[original]) continue;
-    const ir::Value target = tape.values[original];
-    if (target.origin != ir::Value::Origin::Result || target.storage != original ||
-        node.written[0] != node.arguments[0].value() || !is_dense(target)) {
+    // An unknown operator may keep hold of what it takes or makes.
+    if (node.is(kBarrier)) {
+      const auto share = [&](ValueId id) { is_shared[first_of[id]] = true; };
+      for_each_value(node.arguments, share);
+      for_each_value(node.results, share);
+    }
+    if (original == kNoValue || is_shared[original]) continue;
+    const Value target = program.values[original];
+    if (target.is_outside() || target.storage != original ||
+        node.written[0] != node.arguments[0].value() || !target.is_dense()) {
       continue;
     }
-    if (const auto twin = pure_twin(tape, node)) {
-      renamed[original] = add_value(tape, target);
+    if (const auto twin = pure_twin(program, node)) {
+      renamed[original] = program.add_value(target);
+      first_of.push_back(original);
       node.op = *twin;
       node.written.clear();
+      node.traits = traits_of(program, node);
       node.results = {Argument::of_value(renamed[original])};
       ++count;
     }
   }
-  redirect(tape.outputs, renamed);
+  redirect(program.outputs, renamed);
   return count;
 }
 

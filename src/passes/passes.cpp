@@ -1,70 +1,122 @@
 #include "passes/passes.h"
 
 #include <algorithm>
-#include <array>
 
-#include "passes/analysis.h"
+#include "ir/verifier.h"
+#include "passes/rewrite.h"
 
 namespace polytrace::passes {
 namespace {
 
-enum class Needs : uint8_t { Nothing, FastCuda, Fp8 };
+constexpr std::string_view kDeadCode = "remove_dead_code";
+constexpr std::string_view kFunctional = "make_functional";
 
-struct Pass {
-  const char* name;
-  int (*run)(trace::Tape&);
-  bool exact;
-  Needs needs = Needs::Nothing;
-};
+const std::vector<Rewrites>& stages() {
+  static const auto* const all =
+      new std::vector{canonicalizing(), communicating(), recognizing(), fusing(), laying_out()};
+  return *all;
+}
 
-// Folds work backwards from a convolution, so they come in the reverse of the model's order.
-constexpr std::array kPasses{
-    Pass{"drop_no_ops", drop_no_ops, true},
-    Pass{"drop_unused_casts", drop_unused_casts, true},
-    Pass{"make_functional", make_functional, false},
-    Pass{"recognize_silu", recognize_silu, false},
-    Pass{"drop_copies", drop_copies, false},
-    Pass{"defer_compared_inputs", defer_compared_inputs, false},
-    Pass{"drop_cuda_copies", drop_cuda_copies, false, Needs::FastCuda},
-    Pass{"merge_cuda_projections", merge_cuda_projections, false, Needs::FastCuda},
-    Pass{"merge_projections", merge_projections, false},
-    Pass{"use_fp8", use_fp8, false, Needs::Fp8},
-    Pass{"fold_cuda_upsample", fold_cuda_upsample, false, Needs::FastCuda},
-    Pass{"use_cuda_kernels", use_cuda_kernels, false, Needs::FastCuda},
-    Pass{"fuse_cuda_additions", fuse_cuda_additions, false, Needs::FastCuda},
-    Pass{"fuse_cuda_group_norm", fuse_cuda_group_norm, false, Needs::FastCuda},
-    Pass{"fuse_cuda_layer_norm", fuse_cuda_layer_norm, false, Needs::FastCuda},
-    Pass{"fuse_cuda_geglu", fuse_cuda_geglu, false, Needs::FastCuda},
-    Pass{"use_own_kernels", use_own_kernels, false},
-    Pass{"use_own_attention", use_own_attention, false},
-    Pass{"fuse_norm_silu", fuse_norm_silu, false},
-    Pass{"fold_padding", fold_padding, false},
-    Pass{"fold_upsample", fold_upsample, false},
-    Pass{"fold_norm", fold_norm, false},
-    Pass{"fuse_additions", fuse_additions, false},
-    Pass{"fuse_gathers", fuse_gathers, false},
-    Pass{"fuse_geglu", fuse_geglu, false},
-    Pass{"accept_any_layout", accept_any_layout, false},
+class Optimizer {
+ public:
+  Optimizer(Program& program, const Options& options, const BackendOf& backend_of)
+      : program_(program), options_(options), backend_of_(backend_of) {}
+
+  std::vector<std::string> run() && {
+    count(kDeadCode, Editor(program_).remove_dead_code());
+    if (!options_.exact) {
+      count(kFunctional, make_functional(program_));
+      sensitive_ = find_rounding_sensitive(program_);
+      Editor editor(program_);
+      for (const Rewrites& stage : stages()) {
+        while (sweep(editor, stage)) {
+        }
+      }
+      count(kDeadCode, editor.remove_dead_code());
+      if (!fired_.empty()) mark_layouts_to_restore(editor);
+    }
+    verify(program_);
+    std::vector<std::string> fired;
+    fired.reserve(fired_.size());
+    for (const auto& [name, times] : fired_) fired.push_back(c10::str(name, " x", times));
+    return fired;
+  }
+
+ private:
+  void count(std::string_view name, int times) {
+    if (times == 0) return;
+    const auto known = std::ranges::find(fired_, name, &Fired::first);
+    (known == fired_.end() ? fired_.emplace_back(name, 0) : *known).second += times;
+  }
+
+  // Goes on with a node's replacement, so that one sweep does most of the work.
+  bool sweep(Editor& editor, const Rewrites& stage) {
+    bool changed = false;
+    for (const Node* node = editor.first(); node != nullptr;) {
+      const auto fired = std::ranges::find_if(stage, [&](const Rewrite& rewrite) {
+        return Match::find(editor, rewrite.pattern, *node,
+                           [&](Match& match) { return apply(editor, rewrite, match); });
+      });
+      if (fired != stage.end()) count(fired->name, 1);
+      changed |= fired != stage.end();
+      node = fired == stage.end() ? editor.after(*node) : editor.last_edited();
+    }
+    return changed;
+  }
+
+  bool apply(Editor& editor, const Rewrite& rewrite, Match& match) const {
+    const Node& root = match.root();
+    const ops::Backend* backend =
+        root.results.empty() ? nullptr : backend_of_(program_[root.results[0]].device);
+    if (backend != nullptr && !backend->takes(program_, root)) backend = nullptr;
+    const bool needs_backend = rewrite.scope == Scope::Backend;
+    if ((needs_backend && backend == nullptr) ||
+        !rewrite.propose(match, {backend, options_.precision, sensitive_})) {
+      return false;
+    }
+    for (Node& node : match.edit().added) {
+      node.kernel = backend == nullptr ? nullptr : backend->kernel_for(program_, node);
+      if (needs_backend && node.is(kFused) && node.kernel == nullptr) return false;
+    }
+    return editor.apply(std::move(match.edit()));
+  }
+
+  // An operation that depends on layout gets eager's, and so gives it too.
+  void mark_layouts_to_restore(const Editor& editor) {
+    for (const Node* node = editor.first(); node != nullptr; node = editor.after(*node)) {
+      for_each_value(node->results, [&](ValueId id) {
+        Value& value = program_.values[id];
+        value.restores_layout |= node->is(kIgnoresLayout) && node->written.empty() &&
+                                 value.storage == id && !value.is_outside() &&
+                                 editor.keeps_layout(id) && value.is_dense();
+      });
+    }
+  }
+
+  using Fired = std::pair<std::string_view, int>;
+
+  Program& program_;
+  const Options& options_;
+  const BackendOf& backend_of_;
+  std::vector<bool> sensitive_;
+  std::vector<Fired> fired_;
 };
 
 }  // namespace
 
-std::vector<std::string> optimize(trace::Tape& tape, const Options& options) {
-  // Both tie a value to its exact memory in ways that the analysis does not follow.
-  const auto raises = [](const ir::Node& node) { return node.error != nullptr; };
-  if (tape.reshapes_in_place || std::ranges::any_of(tape.nodes, raises)) return {};
+std::vector<std::string> optimize(Program& program, const Options& options,
+                                  const BackendOf& backend_of) {
+  // Both tie a value to its exact memory in ways that the editor does not follow.
+  const auto raises = [](const Node& node) { return node.error != nullptr; };
+  if (program.reshapes_in_place || std::ranges::any_of(program.nodes, raises)) return {};
+  return Optimizer(program, options, backend_of).run();
+}
 
-  // Fusing moves operations past one another, which one that polytrace does not know may notice.
-  const bool fast_cuda = options.fast_cuda && std::ranges::none_of(tape.nodes, is_foreign);
-  std::vector<std::string> fired;
-  for (const Pass& pass : kPasses) {
-    if ((options.exact && !pass.exact) || (pass.needs == Needs::FastCuda && !fast_cuda) ||
-        (pass.needs == Needs::Fp8 && options.precision != Precision::Fp8)) {
-      continue;
-    }
-    if (const int count = pass.run(tape)) fired.push_back(c10::str(pass.name, " x", count));
-  }
-  return fired;
+std::vector<std::string_view> rewrite_names() {
+  std::vector<std::string_view> names{kDeadCode, kFunctional};
+  for (const Rewrites& stage : stages())
+    std::ranges::transform(stage, std::back_inserter(names), &Rewrite::name);
+  return names;
 }
 
 }  // namespace polytrace::passes

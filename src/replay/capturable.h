@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "trace/tape.h"
+#include "ir/program.h"
 
 namespace polytrace::replay {
 
@@ -18,6 +18,6 @@ struct Capturable {
   std::vector<ir::ValueId> results;    // the plan's outputs among what it makes
 };
 
-Capturable find_capturable(const trace::Tape& tape, c10::Device device);
+Capturable find_capturable(const ir::Program& program, c10::Device device);
 
 }  // namespace polytrace::replay

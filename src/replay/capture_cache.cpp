@@ -21,7 +21,7 @@ struct CaptureCache::Slot {
   const Plan& plan;
   const Capturable part;
   const c10::Device device;
-  cuda::Backend& backend;
+  cuda::Driver& driver;
 
   std::unique_ptr<Captured> graph;
   Captured::Premises premises;
@@ -46,13 +46,13 @@ struct CaptureCache::Slot {
 };
 
 std::shared_ptr<CaptureCache::Slot> CaptureCache::admit(const Plan& plan) {
-  const auto& values = plan.tape().values;
+  const auto& values = plan.program().values;
   for (auto value = values.rbegin(); value != values.rend(); ++value) {
-    cuda::Backend* backend = cuda::backend_for(value->device);
-    if (backend == nullptr) continue;
-    Capturable part = find_capturable(plan.tape(), value->device);
+    cuda::Driver* driver = cuda::driver_for(value->device);
+    if (driver == nullptr) continue;
+    Capturable part = find_capturable(plan.program(), value->device);
     if (part.obstacle.empty()) {
-      return std::make_shared<Slot>(plan, std::move(part), value->device, *backend);
+      return std::make_shared<Slot>(plan, std::move(part), value->device, *driver);
     }
     note_obstacle(part.obstacle);
     break;
@@ -60,14 +60,13 @@ std::shared_ptr<CaptureCache::Slot> CaptureCache::admit(const Plan& plan) {
   return nullptr;
 }
 
-std::vector<c10::IValue> CaptureCache::run(const std::shared_ptr<Slot>& slot,
-                                           const ir::Inputs& inputs, Journal& journal) {
+std::vector<c10::IValue> CaptureCache::run(const std::shared_ptr<Slot>& slot, const Run& run) {
   const Plan& plan = slot->plan;
   const Capturable& part = slot->part;
-  if (slot->backend.is_capturing(slot->device)) return plan.run(inputs, journal);
+  if (slot->driver.is_capturing(slot->device)) return plan.run(run);
 
-  Plan::Registers registers = plan.start(inputs);
-  plan.run_nodes(0, part.first, registers, inputs.generators, journal);
+  Plan::Registers registers = plan.start(run.inputs);
+  plan.run_nodes(0, part.first, registers, run);
   std::vector<at::Tensor> arguments;
   arguments.reserve(part.arguments.size());
   for (const ir::ValueId id : part.arguments) arguments.push_back(registers[id]);
@@ -82,13 +81,13 @@ std::vector<c10::IValue> CaptureCache::run(const std::shared_ptr<Slot>& slot,
     ++launches_;
     lock.unlock();
     for (size_t i = 0; i < results.size(); ++i) registers[part.results[i]] = std::move(results[i]);
-    return plan.finish(registers, inputs.generators);
+    return plan.finish(registers, run);
   }
   const bool is_due = !slot->given_up && slot->wait-- <= 0;
   lock.unlock();
 
   // This run is the call, so a capture that fails costs only time.
-  plan.run_nodes(part.first, plan.tape().nodes.size(), registers, inputs.generators, journal);
+  plan.run_nodes(part.first, plan.program().nodes.size(), registers, run);
   if (is_due) {
     lock.lock();
     if (!slot->graph) {
@@ -97,7 +96,7 @@ std::vector<c10::IValue> CaptureCache::run(const std::shared_ptr<Slot>& slot,
     }
     lock.unlock();
   }
-  return plan.finish(registers, inputs.generators);
+  return plan.finish(registers, run);
 }
 
 void CaptureCache::capture(const std::shared_ptr<Slot>& slot,
@@ -107,7 +106,7 @@ void CaptureCache::capture(const std::shared_ptr<Slot>& slot,
   size_t bytes = 0;
   try {
     auto pool = pools_[slot->device].lock();
-    if (!pool) pools_[slot->device] = pool = slot->backend.make_pool(slot->device);
+    if (!pool) pools_[slot->device] = pool = slot->driver.make_pool(slot->device);
     auto graph = std::make_unique<Captured>(pool, slot->plan, slot->part, arguments);
     bytes = pool->bytes() + graph->bytes();
     slot->graph = std::move(graph);
@@ -128,7 +127,7 @@ void CaptureCache::capture(const std::shared_ptr<Slot>& slot,
 
   std::erase_if(others, [&](const auto& other) { return other->device != slot->device; });
   for (const auto& other : others) bytes += other->graph->bytes();
-  const auto memory = static_cast<double>(slot->backend.memory_bytes(slot->device));
+  const auto memory = static_cast<double>(slot->driver.memory_bytes(slot->device));
   if (static_cast<double>(bytes) <= share_of_memory_ * memory) return;
   // A pool gives nothing back until all of its graphs are gone. Those still in use return at once,
   // and the newcomer waits, so that sizes that do not fit together do not keep displacing each

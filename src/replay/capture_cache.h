@@ -28,8 +28,7 @@ class CaptureCache {
   // Null for a plan that can never be captured. The plan must outlive its slot.
   std::shared_ptr<Slot> admit(const Plan& plan);
   // Launches the plan's graph if it has one. Otherwise runs the plan, and may then capture it.
-  std::vector<c10::IValue> run(const std::shared_ptr<Slot>& slot, const ir::Inputs& inputs,
-                               Journal& journal);
+  std::vector<c10::IValue> run(const std::shared_ptr<Slot>& slot, const Run& run);
 
   // Empty unless there was a plan on a CUDA device.
   std::string explain() const;

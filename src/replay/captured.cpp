@@ -53,7 +53,7 @@ Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& par
       context.deterministicCuDNN(),
       context.benchmarkCuDNN()};
   for (const ir::ValueId id : part.weights) {
-    const at::Tensor& weight = plan.tape().values[id].state;
+    const at::Tensor& weight = plan.program().values[id].state;
     premises.push_back(reinterpret_cast<intptr_t>(weight.storage().data()));
     premises.push_back(weight.storage_offset());
   }
@@ -66,7 +66,7 @@ Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& par
 Captured::Captured(std::shared_ptr<cuda::Pool> pool, const Plan& plan, const Capturable& part,
                    std::span<const at::Tensor> arguments)
     : pool_(std::move(pool)) {
-  Plan::Registers given(plan.tape().values.size());
+  Plan::Registers given(plan.program().values.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     const at::Tensor& model = arguments[i];
     arguments_.push_back(at::empty_strided(model.sizes(), model.strides(), model.options()));
@@ -83,7 +83,7 @@ Captured::Captured(std::shared_ptr<cuda::Pool> pool, const Plan& plan, const Cap
     at::autocast::set_autocast_cache_enabled(false);
     Plan::Registers registers = given;
     Journal unused;
-    plan.run_nodes(part.first, plan.tape().nodes.size(), registers, {}, unused);
+    plan.run_nodes(part.first, plan.program().nodes.size(), registers, {{}, unused});
     std::vector<at::Tensor> results;
     results.reserve(part.results.size());
     for (const ir::ValueId id : part.results) results.push_back(registers[id]);

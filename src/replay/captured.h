@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/cuda/backend.h"
+#include "backends/cuda/driver.h"
 #include "replay/capturable.h"
 #include "replay/plan.h"
 

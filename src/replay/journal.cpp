@@ -8,16 +8,14 @@
 namespace polytrace::replay {
 
 void Journal::before_writing(const at::Tensor& tensor) {
-  if (std::ranges::any_of(writes_,
-                          [&](const Write& write) { return write.tensor.is_same(tensor); })) {
-    return;
-  }
+  if (written_.contains(tensor.unsafeGetTensorImpl())) return;
   // An expanded tensor may be filled, but not copied into.
   at::Tensor distinct = tensor;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.stride(dim) == 0 && tensor.size(dim) > 1)
       distinct = distinct.detach().narrow(dim, 0, 1);
   }
+  written_.insert(distinct.unsafeGetTensorImpl());
   writes_.push_back({distinct, distinct.detach().clone()});
 }
 
@@ -39,6 +37,7 @@ void Journal::undo() {
     draw.generator.set_state(draw.state);
   }
   writes_.clear();
+  written_.clear();
   draws_.clear();
 }
 

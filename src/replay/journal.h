@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
+#include <unordered_set>
 #include <vector>
 
 namespace polytrace::replay {
@@ -18,6 +19,9 @@ class Journal {
   void before_writing(const at::Tensor& tensor);
   void before_drawing(const at::Generator& generator);
   void undo();
+  // Other ranks go on from here, so the call cannot start again.
+  void make_final() { is_final_ = true; }
+  bool is_final() const { return is_final_; }
 
   const std::vector<Write>& writes() const { return writes_; }
 
@@ -28,7 +32,9 @@ class Journal {
   };
 
   std::vector<Write> writes_;
+  std::unordered_set<const c10::TensorImpl*> written_;  // those that `writes_` keeps alive
   std::vector<Draw> draws_;
+  bool is_final_ = false;
 };
 
 }  // namespace polytrace::replay

@@ -6,11 +6,10 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "backends/cpu/arena.h"
-#include "passes/analysis.h"
-#include "passes/passes.h"
 
 namespace polytrace::replay {
 namespace {
@@ -20,9 +19,20 @@ using ir::Node;
 using ir::ValueId;
 using Origin = ir::Value::Origin;
 
-void expect_error(const Node& node, c10::function_ref<void()> call) {
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::milliseconds kTimeBetweenInterrupts{20};
+
+void dispatch(const Node& node, torch::jit::Stack& stack, trace::Interceptor* interceptor) {
+  if (interceptor != nullptr) return interceptor->on_operation(node.op, stack);
+  if (node.kernel == nullptr || !node.kernel->function.isValid()) return node.op.callBoxed(stack);
+  // Its tensors all have the type that autocast, if any, has chosen.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  node.kernel->function.callBoxed(node.op, {}, &stack);
+}
+
+void expect_error(const Node& node, torch::jit::Stack& stack, trace::Interceptor* interceptor) {
   try {
-    call();
+    dispatch(node, stack, interceptor);
   } catch (const c10::Error&) {
     return;
   }
@@ -31,63 +41,37 @@ void expect_error(const Node& node, c10::function_ref<void()> call) {
 
 }  // namespace
 
-Plan::Plan(trace::Tape tape)
-    : tape_(std::move(tape)),
-      released_after_(tape_.nodes.size()),
-      restores_layout_(tape_.values.size()) {
-  std::vector<bool> needed_later(tape_.values.size());
-  for_each_value(tape_.outputs, [&](ValueId id) { needed_later[id] = true; });
-  for (size_t index = tape_.nodes.size(); index-- > 0;) {
+Plan::Plan(ir::Program program)
+    : program_(std::move(program)),
+      released_after_(program_.nodes.size()),
+      makes_parameters_(std::ranges::any_of(program_.nodes, &Node::casts_weight)) {
+  std::vector<bool> needed_later(program_.values.size());
+  for_each_value(program_.outputs, [&](ValueId id) { needed_later[id] = true; });
+  for (size_t index = program_.nodes.size(); index-- > 0;) {
     const auto release = [&](ValueId id) {
-      if (!needed_later[id] && tape_.values[id].origin == Origin::Result) {
+      if (!needed_later[id] && program_.values[id].origin == Origin::Result) {
         released_after_[index].push_back(id);
       }
       needed_later[id] = true;
     };
-    for_each_value(tape_.nodes[index].results, release);
-    for_each_value(tape_.nodes[index].arguments, release);
-  }
-  for (const Node& node : tape_.nodes) {
-    own_kernel_.push_back(passes::is_own_kernel(node) &&
-                          node.op.hasKernelForDispatchKey(c10::DispatchKey::CPU));
+    for_each_value(program_.nodes[index].results, release);
+    for_each_value(program_.nodes[index].arguments, release);
   }
 }
 
-Plan Plan::plain(trace::Tape tape) { return Plan(std::move(tape)); }
-
-Plan Plan::optimized(trace::Tape tape, const Options& options) {
-  std::vector<std::string> rewrites = passes::optimize(tape, options);
-  Plan plan(std::move(tape));
-  plan.checks_sizes_ = true;
-  plan.makes_parameters_ = std::ranges::any_of(plan.tape_.nodes, &Node::casts_weight);
-  if (!options.exact && !rewrites.empty()) {
-    const passes::Analysis analysis(plan.tape_);
-    for (ValueId id = 0; id < std::ssize(plan.tape_.values); ++id) {
-      const ir::Value& value = plan.tape_.values[id];
-      plan.restores_layout_[id] = value.origin == Origin::Result && value.storage == id &&
-                                  analysis.keeps_layout(id) && passes::is_dense(value);
-    }
-  }
-  plan.rewrites_ = std::move(rewrites);
-  return plan;
-}
-
-std::vector<c10::IValue> Plan::run(const ir::Inputs& inputs, Journal& journal,
-                                   trace::Interceptor* interceptor) const {
-  Registers registers = start(inputs);
-  run_nodes(0, tape_.nodes.size(), registers, inputs.generators, journal, interceptor);
-  return finish(registers, inputs.generators);
+std::vector<c10::IValue> Plan::run(const Run& run) const {
+  Registers registers = start(run.inputs);
+  run_nodes(0, program_.nodes.size(), registers, run);
+  return finish(registers, run);
 }
 
 Plan::Registers Plan::start(const ir::Inputs& inputs) const {
-  Registers registers(tape_.values.size());
+  Registers registers(program_.values.size());
   std::ranges::copy(inputs.tensors, registers.begin());
   return registers;
 }
 
-void Plan::run_nodes(size_t first, size_t end, Registers& registers,
-                     std::span<const at::Generator> generators, Journal& journal,
-                     trace::Interceptor* interceptor) const {
+void Plan::run_nodes(size_t first, size_t end, Registers& registers, const Run& run) const {
   // Autocast would keep a cast of each wider copy of a weight, and every replay makes new copies.
   const bool caches = at::autocast::is_autocast_cache_enabled();
   const auto restore =
@@ -97,100 +81,92 @@ void Plan::run_nodes(size_t first, size_t end, Registers& registers,
   torch::jit::Stack stack;
   std::optional<ir::ModeScope> scope;
   uint16_t modes = 0;
+  Clock::time_point next_interrupt = Clock::now() + kTimeBetweenInterrupts;
   for (size_t index = first; index < end; ++index) {
-    const Node& node = tape_.nodes[index];
+    const Node& node = program_.nodes[index];
     if (std::exchange(modes, node.modes) != node.modes) {
       scope.reset();
-      if (modes != 0) scope.emplace(tape_.modes[modes]);
+      if (modes != 0) scope.emplace(program_.modes[modes]);
+    }
+    if (run.host != nullptr && Clock::now() >= next_interrupt) {
+      run.host->check_interrupt();
+      next_interrupt = Clock::now() + kTimeBetweenInterrupts;
     }
     stack.clear();
-    for (const ir::Argument& argument : node.arguments) {
-      stack.push_back(materialize(argument, registers, generators));
-    }
-    if (node.has_effect()) note_effects(node, stack, registers, journal);
-
-    const auto call = [&] {
-      if (interceptor != nullptr) {
-        interceptor->on_operation(node.op, stack);
-      } else if (own_kernel_[index]) {
-        node.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-      } else {
-        node.op.callBoxed(stack);
-      }
-    };
-    if (node.error) {
-      expect_error(node, call);
-    } else {
-      call();
-    }
-
+    for (const ir::Argument& argument : node.arguments)
+      stack.push_back(materialize(argument, registers, run));
+    if (node.has_effect()) note_effects(node, stack, registers, run.journal);
+    (node.error ? expect_error : dispatch)(node, stack, run.interceptor);
     if (node.value_guard && stack[0].toBool() != node.results[0].constant.toBool())
       throw OtherAnswer();
-
-    for (size_t i = 0; i < node.results.size(); ++i) {
-      const ir::Argument& result = node.results[i];
-      if (result.kind == ir::Argument::Kind::Value) {
-        store(result.value(), std::move(stack[i]).toTensor(), registers);
-      } else if (result.kind != ir::Argument::Kind::Constant) {
-        auto tensors = ir::tensors_in(std::exchange(stack[i], {}));
-        if (tensors.size() != result.values.size()) {
-          throw Diverged(ir::name_of(node.op) + " gives another number of tensors");
-        }
-        for (size_t k = 0; k < tensors.size(); ++k) {
-          store(result.values[k], std::move(tensors[k]), registers);
-        }
-      }
-    }
+    store_results(node, stack, registers, run);
     // A weight's wider copy is still a parameter, and matrix products choose their path by that.
-    if (node.implicit && makes_parameters_ && tape_.values[node.results[0].value()].requires_grad) {
+    if (node.implicit && makes_parameters_ &&
+        program_.values[node.results[0].value()].requires_grad) {
       registers[node.results[0].value()].set_requires_grad(true);
     }
     for (const ValueId id : released_after_[index]) registers[id].reset();
   }
 }
 
-std::vector<c10::IValue> Plan::finish(const Registers& registers,
-                                      std::span<const at::Generator> generators) const {
+std::vector<c10::IValue> Plan::finish(const Registers& registers, const Run& run) const {
   std::vector<c10::IValue> outputs;
-  outputs.reserve(tape_.outputs.size());
-  for (const ir::Argument& output : tape_.outputs) {
-    outputs.push_back(materialize(output, registers, generators));
+  outputs.reserve(program_.outputs.size());
+  for (const ir::Argument& output : program_.outputs) {
+    outputs.push_back(materialize(output, registers, run));
   }
   return outputs;
 }
 
 c10::IValue Plan::materialize(const ir::Argument& argument, const Registers& registers,
-                              std::span<const at::Generator> generators) const {
-  return ir::materialize(argument, generators, [&](ValueId id) -> const at::Tensor& {
-    return tape_.values[id].origin == Origin::State ? tape_.values[id].state : registers[id];
+                              const Run& run) const {
+  return ir::materialize(argument, run.inputs.generators, [&](ValueId id) -> const at::Tensor& {
+    return program_.values[id].origin == Origin::State ? program_.values[id].state : registers[id];
   });
 }
 
 void Plan::note_effects(const Node& node, const torch::jit::Stack& arguments,
-                        const std::vector<at::Tensor>& registers, Journal& journal) const {
+                        const Registers& registers, Journal& journal) const {
   for (const ValueId id : node.written) {
-    const ir::Value& value = tape_.values[id];
-    if (tape_.values[value.storage].origin == Origin::Result) continue;
+    const ir::Value& value = program_.values[id];
+    if (program_.values[value.storage].origin == Origin::Result) continue;
     journal.before_writing(value.origin == Origin::State ? value.state : registers[id]);
   }
-  if (!node.random) return;
+  if (node.is(ir::kCommunicates)) journal.make_final();
+  if (!node.is(ir::kDraws | ir::kBarrier)) return;
   for (const c10::IValue& argument : arguments) {
     if (argument.isGenerator()) return journal.before_drawing(argument.toGenerator());
   }
   for_each_value(node.results, [&](ValueId id) {
-    journal.before_drawing(at::globalContext().defaultGenerator(tape_.values[id].device));
+    journal.before_drawing(at::globalContext().defaultGenerator(program_.values[id].device));
   });
 }
 
-void Plan::store(ValueId id, at::Tensor tensor, std::vector<at::Tensor>& registers) const {
+void Plan::store_results(const Node& node, torch::jit::Stack& results, Registers& registers,
+                         const Run& run) const {
+  for (size_t i = 0; i < node.results.size(); ++i) {
+    const ir::Argument& result = node.results[i];
+    if (result.kind == ir::Argument::Kind::Value) {
+      store(result.value(), std::move(results[i]).toTensor(), registers, run);
+    } else if (result.kind != ir::Argument::Kind::Constant) {
+      auto tensors = ir::tensors_in(std::exchange(results[i], {}));
+      if (tensors.size() != result.values.size())
+        throw Diverged(ir::name_of(node.op) + " gives another number of tensors");
+      for (size_t k = 0; k < tensors.size(); ++k)
+        store(result.values[k], std::move(tensors[k]), registers, run);
+    }
+  }
+}
+
+void Plan::store(ValueId id, at::Tensor tensor, Registers& registers, const Run& run) const {
   if (id == ir::kNoValue) return;
-  const ir::Value& value = tape_.values[id];
-  if (checks_sizes_ && !tensor.sizes().equals(value.sizes)) {
+  const ir::Value& value = program_.values[id];
+  if (run.interceptor == nullptr && !tensor.sizes().equals(value.sizes)) {
     throw Diverged(c10::str("a result has sizes ", tensor.sizes(), " instead of ",
                             c10::IntArrayRef(value.sizes)));
   }
   // Eager made this tensor afresh. Here it may be laid out differently, or be a view of another.
-  if (restores_layout_[id] && !registers[id].defined() &&
+  if (value.restores_layout && !registers[id].defined() &&
       (!tensor.strides().equals(value.strides) || tensor.use_count() > 1 ||
        tensor.storage().use_count() > 1 || cpu::lives_in_arena(tensor))) {
     tensor = at::empty_strided(value.sizes, value.strides, tensor.options()).copy_(tensor);

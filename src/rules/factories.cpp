@@ -44,17 +44,15 @@ Rules factory_rules() {
       {arange, "arange arange.start arange.start_step"},
       {linspace, "linspace logspace"},
       {eye, "eye eye.m"},
-      {sized, "empty_strided new_empty_strided", Strides::Matter},
+      {sized, "empty_strided new_empty_strided"},
       {sized,
        "rand rand.generator randn randn.generator randint randint.generator randint.low "
-       "randint.low_generator normal.float_float",
-       Strides::Matter},
+       "randint.low_generator normal.float_float"},
       {like_first,
        "rand_like rand_like.generator randn_like randn_like.generator randint_like "
        "randint_like.low_dtype normal_ uniform_ bernoulli bernoulli.p bernoulli_.float "
-       "normal.Tensor_float",
-       Strides::Matter},
-      {randperm, "randperm randperm.generator", Strides::Matter},
+       "normal.Tensor_float"},
+      {randperm, "randperm randperm.generator"},
   };
 }
 

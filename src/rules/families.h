@@ -5,13 +5,9 @@
 
 namespace polytrace::rules {
 
-// Strides matter to an operation that draws random numbers in memory order or reinterprets memory.
-enum class Strides : uint8_t { Ignored, Matter };
-
 struct Rule {
   Shapes (*shapes)(const Query&);
   std::string_view operators;  // Each `name.overload`, by default in `aten`, separated by spaces.
-  Strides strides = Strides::Ignored;
 };
 
 using Rules = std::vector<Rule>;

@@ -103,8 +103,8 @@ Rules pointwise_rules() {
        "to.dtype to.device to.other to.dtype_layout _to_copy type_as clone contiguous "
        "lift_fresh_copy fill_.Scalar fill_.Tensor zero_ triu triu_ tril tril_ fft_fftshift "
        "fft_ifftshift"},
-      {like_first, "dropout dropout_ feature_dropout feature_dropout_ alpha_dropout native_dropout",
-       Strides::Matter},
+      {like_first,
+       "dropout dropout_ feature_dropout feature_dropout_ alpha_dropout native_dropout"},
       {glu, "glu"},
       {fourier, "fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn"},
   };

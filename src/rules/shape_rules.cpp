@@ -121,10 +121,7 @@ std::optional<std::vector<Shape>> result_shapes(const c10::FunctionSchema& schem
   }
 }
 
-bool ignores_layout(const c10::FunctionSchema& schema) {
-  const Rule* rule = find_rule(schema);
-  return rule != nullptr && rule->strides == Strides::Ignored;
-}
+bool has_rule(const c10::FunctionSchema& schema) { return find_rule(schema) != nullptr; }
 
 std::vector<c10::OperatorName> operators_with_rules() {
   std::vector<c10::OperatorName> names;

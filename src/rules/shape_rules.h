@@ -36,10 +36,7 @@ std::optional<std::vector<Shape>> result_shapes(const c10::FunctionSchema& schem
                                                 std::span<const SymbolicArgument> arguments,
                                                 guards::GuardSet& guards);
 
-// Whether the operation has a rule and gives the same values for any strides of its arguments.
-// Attention counts, since its dropout acts on weights of its own. So do `view` and `view_as`: they
-// may refuse a layout, but never reinterpret one.
-bool ignores_layout(const c10::FunctionSchema& schema);
+bool has_rule(const c10::FunctionSchema& schema);
 
 // Every operator that has a rule. This PyTorch may lack some of them.
 std::vector<c10::OperatorName> operators_with_rules();

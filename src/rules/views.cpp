@@ -190,10 +190,10 @@ Rules view_rules() {
       {expand, "expand broadcast_to"},
       {expand_as, "expand_as"},
       {unfold, "unfold"},
-      {view_as_real, "view_as_real", Strides::Matter},
-      {view_as_complex, "view_as_complex", Strides::Matter},
-      {view_dtype, "view.dtype", Strides::Matter},
-      {as_strided, "as_strided", Strides::Matter},
+      {view_as_real, "view_as_real"},
+      {view_as_complex, "view_as_complex"},
+      {view_dtype, "view.dtype"},
+      {as_strided, "as_strided"},
   };
 }
 

@@ -36,16 +36,6 @@ void CachedSpecialization::note_generalized_with(uint64_t code) {
   generalized_code_.insert(code);
 }
 
-std::vector<std::string> CachedSpecialization::rewrites() const {
-  const std::scoped_lock lock(mutex_);
-  return rewrites_;
-}
-
-void CachedSpecialization::set_rewrites(std::vector<std::string> rewrites) {
-  const std::scoped_lock lock(mutex_);
-  rewrites_ = std::move(rewrites);
-}
-
 Binding::Binding(StateId state, std::shared_ptr<CachedSpecialization> entry, trace::Tape tape,
                  Recipe recipe, std::shared_ptr<BranchSet> branch_set)
     : state(state),
@@ -56,7 +46,7 @@ Binding::Binding(StateId state, std::shared_ptr<CachedSpecialization> entry, tra
       cast_weights_(trace::cast_weights(tape)) {
   std::ranges::copy_if(tape.values, std::back_inserter(weights_),
                        [](const ir::Value& value) { return value.state.defined(); });
-  tape_ = std::make_unique<trace::Tape>(std::move(tape));
+  tape_ = std::make_shared<trace::Tape>(std::move(tape));
 }
 
 bool Binding::fits_weights() const {
@@ -65,21 +55,22 @@ bool Binding::fits_weights() const {
          std::ranges::all_of(cast_weights_, trace::owns_memory);
 }
 
-std::vector<c10::IValue> Binding::run(const Options& options, replay::CaptureCache& graphs,
-                                      const ir::Inputs& inputs, replay::Journal& journal) {
-  prepare(options, graphs);
-  return slot_ ? graphs.run(slot_, inputs, journal) : plan_->run(inputs, journal);
+// Compiles without the lock, so that neither another thread nor a forked child waits for it.
+std::shared_ptr<const replay::Executable> Binding::executable(replay::Executor& executor) {
+  std::unique_lock lock(mutex_);
+  if (executable_) return executable_;
+  const auto tape = tape_;
+  lock.unlock();
+  const auto made = executor.compile(*tape);
+  const std::scoped_lock again(mutex_);
+  if (!executable_) executable_ = made;
+  tape_.reset();
+  return executable_;
 }
 
-void Binding::prepare(const Options& options, replay::CaptureCache& graphs) {
+std::shared_ptr<const replay::Executable> Binding::executable_if_made() const {
   const std::scoped_lock lock(mutex_);
-  if (tape_) {
-    const std::unique_ptr<trace::Tape> tape = std::move(tape_);
-    plan_ = std::make_unique<replay::Plan>(replay::Plan::optimized(std::move(*tape), options));
-    entry->set_rewrites(plan_->rewrites());
-    if (options.fast_cuda) slot_ = graphs.admit(*plan_);
-  }
-  TORCH_CHECK(plan_, "its plan could not be prepared");
+  return executable_;
 }
 
 std::shared_ptr<Binding> Cache::binding(const std::string& key) {
@@ -99,6 +90,16 @@ void Cache::bind(const std::string& key, std::shared_ptr<Binding> binding) {
     if (count <= limits::kAnswersForOneCall) binding->alternative = std::move(earlier);
   }
   bindings_.put(key, std::move(binding), discarded);
+}
+
+std::shared_ptr<Binding> Cache::latest_binding(const CachedSpecialization& entry) const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, latest] : bindings_.items()) {
+    for (auto binding = latest; binding; binding = binding->alternative) {
+      if (binding->entry->id == entry.id) return binding;
+    }
+  }
+  return nullptr;
 }
 
 void Cache::unbind(const std::string& key) {
@@ -168,6 +169,14 @@ std::shared_ptr<CachedSpecialization> Cache::add(std::shared_ptr<CachedSpecializ
   return entry;
 }
 
+std::vector<uint64_t> Cache::graph_hashes() const {
+  std::vector<uint64_t> hashes;
+  for (const auto& entry : entries()) hashes.push_back(entry->specialization.graph_hash);
+  std::ranges::sort(hashes);
+  hashes.erase(std::unique(hashes.begin(), hashes.end()), hashes.end());
+  return hashes;
+}
+
 void Cache::forget(StateId state) {
   Discarded discarded;
   const std::scoped_lock lock(mutex_);
@@ -179,7 +188,11 @@ void Cache::forget(StateId state) {
 void Cache::forget_outdated() {
   Discarded discarded;
   const std::scoped_lock lock(mutex_);
-  bindings_.erase_if([](const Binding& binding) { return !binding.fits_weights(); }, discarded);
+  const auto is_outdated = [](const Binding& binding) {
+    const auto executable = binding.executable_if_made();
+    return executable && executable->slot && !binding.fits_weights();
+  };
+  bindings_.erase_if(is_outdated, discarded);
 }
 
 }  // namespace polytrace::runtime

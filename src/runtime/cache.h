@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "graph/specialization.h"
-#include "replay/capture_cache.h"
-#include "replay/plan.h"
+#include "replay/executor.h"
 #include "runtime/branch_set.h"
 #include "runtime/call.h"
 #include "runtime/limits.h"
@@ -28,8 +27,6 @@ class CachedSpecialization {
   // Whether a pass without data has repeated this graph, entering exactly this code.
   bool was_generalized_with(uint64_t code) const;
   void note_generalized_with(uint64_t code);
-  std::vector<std::string> rewrites() const;
-  void set_rewrites(std::vector<std::string> rewrites);
 
   const graph::Specialization specialization;
   const uint64_t id;
@@ -41,7 +38,6 @@ class CachedSpecialization {
  private:
   mutable std::mutex mutex_;
   std::unordered_set<uint64_t> generalized_code_;
-  std::vector<std::string> rewrites_;
 };
 
 // Guards that stand alone: derived in this process, for one state and one set of other arguments.
@@ -64,9 +60,9 @@ class Binding {
   // Whether the model's tensors still have the taped sizes, strides and types, and those that it
   // casts layer by layer have their memory to themselves.
   bool fits_weights() const;
-  // Runs its plan, which is prepared on first use, since many calls never come again.
-  std::vector<c10::IValue> run(const Options& options, replay::CaptureCache& graphs,
-                               const ir::Inputs& inputs, replay::Journal& journal);
+  // Made on first use, since many calls never come again.
+  std::shared_ptr<const replay::Executable> executable(replay::Executor& executor);
+  std::shared_ptr<const replay::Executable> executable_if_made() const;
 
   const StateId state;
   const std::shared_ptr<CachedSpecialization> entry;
@@ -77,14 +73,11 @@ class Binding {
   std::shared_ptr<Binding> alternative;
 
  private:
-  void prepare(const Options& options, replay::CaptureCache& graphs);
-
   std::vector<ir::Value> weights_;
   std::vector<at::Tensor> cast_weights_;
-  std::mutex mutex_;
-  std::unique_ptr<trace::Tape> tape_;  // until the plan is made
-  std::unique_ptr<replay::Plan> plan_;
-  std::shared_ptr<replay::CaptureCache::Slot> slot_;  // null if the plan is never captured
+  mutable std::mutex mutex_;
+  std::shared_ptr<const trace::Tape> tape_;  // until the executable is made
+  std::shared_ptr<const replay::Executable> executable_;
 };
 
 class Cache {
@@ -92,6 +85,8 @@ class Cache {
   std::shared_ptr<Binding> binding(const std::string& key);
   void bind(const std::string& key, std::shared_ptr<Binding> binding);
   void unbind(const std::string& key);
+  // Null if it has none left.
+  std::shared_ptr<Binding> latest_binding(const CachedSpecialization& entry) const;
 
   // The one that bindings share under `key`, or else a new one.
   std::shared_ptr<BranchSet> branch_set(const std::string& key, Call& call) const;
@@ -110,8 +105,12 @@ class Cache {
   // Returns the entry that is held under its id from now on, which may be an earlier one.
   std::shared_ptr<CachedSpecialization> add(std::shared_ptr<CachedSpecialization> entry);
 
+  // Each once.
+  std::vector<uint64_t> graph_hashes() const;
+
   void forget(StateId state);
-  // Drops the bindings whose weights have since moved to another device or changed their type.
+  // Drops the captured bindings whose weights have since moved or changed their type. Nothing else
+  // tells a function or a C++ module that it has left the GPU, where its CUDA graphs remain.
   void forget_outdated();
 
  private:

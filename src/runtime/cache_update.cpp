@@ -80,12 +80,26 @@ std::string why_record(const Entries& entries, const graph::Graph& concrete,
   return why;
 }
 
+trace::Generalization generalize(Watched& watched) {
+  const auto repeat = [&](std::span<const at::Tensor> stand_ins) {
+    Outcome repeated = watched.call.run_without_data(stand_ins);
+    if (!repeated.recipe.same_as(watched.recipe)) {
+      throw trace::Refused(trace::Reason::NotRepeatable, "it returned something else");
+    }
+    return std::move(repeated.outputs);
+  };
+  return trace::generalize(watched.tape, watched.signature.inputs, watched.call, repeat);
+}
+
 }  // namespace
 
 CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& model,
                          Watched watched) {
   const Signature& signature = watched.signature;
   const std::vector<int64_t> sizes = signature.inputs.sizes();
+  // Nothing may be concluded from a guess.
+  std::optional<trace::Generalization> early;
+  if (watched.tape.guesses_aliases) early = generalize(watched);
   graph::Graph concrete = trace::concrete_graph(watched.tape, watched.recipe.structure);
   const Entries entries = cache.entries();
   const auto branch_set = cache.branch_set(watched.keys.branch_set, watched.call);
@@ -102,15 +116,7 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
   }
   // An equal tape does not prove that no value was read: only a pass without data does.
   if (!update.entry || !code || !update.entry->was_generalized_with(*code) || !foreseen) {
-    const auto repeat = [&](std::span<const at::Tensor> stand_ins) {
-      Outcome repeated = watched.call.run_without_data(stand_ins);
-      if (!repeated.recipe.same_as(watched.recipe)) {
-        throw trace::Refused(trace::Reason::NotRepeatable, "it returned something else");
-      }
-      return std::move(repeated.outputs);
-    };
-    trace::Generalization general =
-        generalize(watched.tape, signature.inputs, watched.call, repeat);
+    trace::Generalization general = early ? *std::move(early) : generalize(watched);
     if (!update.entry) {
       std::string origin = why_record(entries, concrete, sizes);
       auto graph = std::make_shared<const graph::Graph>(

@@ -1,7 +1,6 @@
 // The way of a call: replay it, or watch it and learn, or run it eagerly and say why.
 #pragma once
 
-#include <mutex>
 #include <string>
 
 #include "polytrace/options.h"
@@ -11,19 +10,12 @@
 #include "runtime/keys.h"
 #include "runtime/report.h"
 #include "runtime/schedule.h"
+#include "runtime/switches.h"
 #include "store/store.h"
 
 namespace polytrace::runtime {
 
-// Whether POLYTRACE_DISABLE is set to something that means yes.
-bool is_disabled();
-
-// From now on every wrapped model in this process runs its plain code.
-void step_aside();
-// Whether a call made now must run the plain code: after step_aside, or inside another watch.
-bool stands_aside();
-
-// What came of watching a call: a update or a refusal.
+// What came of watching a call: an update of the cache, or a refusal.
 struct WatchResult {
   std::optional<trace::Refusal> refusal;
   CacheUpdate update;
@@ -52,37 +44,28 @@ class Function {
   // Drops what depends on a snapshot that is going away.
   void forget(StateId state) { cache_.forget(state); }
 
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return report_.name; }
   const Options& options() const { return options_; }
-  Stats stats() const;
-  std::vector<uint64_t> graph_hashes() const;
-  std::string explain() const;
+  Stats stats() const { return report_.stats(cache_); }
+  std::vector<uint64_t> graph_hashes() const { return cache_.graph_hashes(); }
+  std::string explain(bool plans) { return report_.explain(cache_, executor_, plans); }
 
  private:
-  struct Replayed {
-    std::shared_ptr<CachedSpecialization> entry;
-    Recipe recipe;
-    std::vector<c10::IValue> outputs;
-    replay::Journal journal;
-  };
+  struct Identified;
 
-  bool replay_binding(Call& call, const Signature& signature, const Keys& keys, Replayed& replayed);
-  bool replay_on_guards(Call& call, const Signature& signature, const Keys& keys,
-                        Replayed& replayed);
+  // Returns whether the call is over.
+  bool replay(Call& call, Identified& known);
+  void recover(Call& call, const Keys& keys, replay::Journal& journal, const std::string& failure);
   std::optional<trace::Refusal> reason_to_skip(Call& call, const Keys& keys);
-  WatchResult watch(Call& call, bool state_is_new, bool on_request);
+  WatchResult watch(Call& call, const Identified& known, bool on_request);
+  void run_model(c10::function_ref<void()> run);
   void fall_back(Call& call, const trace::Refusal& refusal);
-  void report_fallback(trace::Refusal refusal);
-  void debug(std::string_view decision) const;
 
-  const std::string name_;
-  const std::string source_;
   const Options options_;
   bool expects_many_sizes_ = false;
-  replay::CaptureCache graphs_{limits::kCudaGraphs, limits::kCudaGraphShareOfMemory};
+  replay::Executor executor_{options_};
   Cache cache_;
   std::unique_ptr<store::Store> disk_;
-  mutable std::mutex mutex_;  // for the two below
   Schedule schedule_;
   Report report_;
 };

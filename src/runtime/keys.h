@@ -13,13 +13,14 @@ void append_bytes(std::string& key, const Plain& value) {
 }
 
 struct Keys {
+  Keys() = default;
   explicit Keys(const Signature& signature);
 
   std::string context;     // the state, the modes and the arguments, but no size
   std::string binding;     // the context, the sizes and the strides
   std::string branch_set;  // the state, the modes that a file keeps and all arguments but tensors
-  uint64_t family;         // a hash of the modes and the arguments, without sizes or numbers
-  uint64_t exact;          // a hash of `binding`, or 0 when the state is unknown
+  uint64_t family = 0;     // a hash of the modes and the arguments, without sizes or numbers
+  uint64_t exact = 0;      // a hash of `binding`, or 0 when the state is unknown
 };
 
 }  // namespace polytrace::runtime

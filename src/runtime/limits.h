@@ -1,4 +1,4 @@
-// Every bound on what one wrapped function holds, and on how often it is watched.
+// The bounds on what one wrapped function remembers, and on how often it is watched.
 #pragma once
 
 #include <cstddef>
@@ -12,12 +12,6 @@ inline constexpr size_t kDerivations = 32;
 inline constexpr size_t kConfirmedSizes = 1024;  // of one specialization
 inline constexpr size_t kStates = 4;
 inline constexpr size_t kFallbackKinds = 32;
-inline constexpr size_t kCudaGraphs = 16;
-inline constexpr double kCudaGraphShareOfMemory = 0.125;  // of each device
-
-// Shared by the whole process.
-inline constexpr size_t kIdleArenaBytes = size_t{2} << 30;
-inline constexpr size_t kArenaBytesWhileWatching = size_t{16} << 20;
 
 inline constexpr size_t kCallFamilies = 64;
 inline constexpr int kWatchesBeforeBackoff = 3;

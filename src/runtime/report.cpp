@@ -4,7 +4,8 @@
 #include <sstream>
 
 #include "graph/hasher.h"
-#include "runtime/cache.h"
+#include "ir/print.h"
+#include "log/log.h"
 
 namespace polytrace::runtime {
 namespace {
@@ -28,15 +29,48 @@ void explain_entry(std::ostream& out, const CachedSpecialization& entry) {
   for (const guards::Guard& guard : known.guards) {
     out << "    guard " << guards::to_string(guard, names) << "\n";
   }
-  if (const auto rewrites = entry.rewrites(); !rewrites.empty()) {
-    out << "    rewrites: " << c10::Join(", ", rewrites) << "\n";
-  }
+}
+
+void explain_plan(std::ostream& out, const replay::Executable& executable, bool whole) {
+  if (!executable.rewrites.empty())
+    out << "    rewrites: " << c10::Join(", ", executable.rewrites) << "\n";
+  if (whole)
+    out << "    plan of its latest call:\n" << to_text(executable.plan.program(), "      ");
 }
 
 }  // namespace
 
+void Report::replayed(CachedSpecialization& entry) {
+  if (log::debugging()) log::debug(name + ": replayed");
+  ++entry.replays;
+  const std::scoped_lock lock(mutex_);
+  ++stats_.replays;
+}
+
+void Report::watched(const CacheUpdate& update, const std::string& cause) {
+  log::debug(c10::str(name, update.recorded ? ": recorded" : ": confirmed", " because ", cause));
+  if (!update.recorded) ++update.entry->confirmations;
+  const std::scoped_lock lock(mutex_);
+  ++(update.recorded ? stats_.recordings : stats_.confirmations);
+  stats_.disk_hits += static_cast<int>(update.from_disk);
+}
+
+void Report::fell_back(trace::Refusal refusal) {
+  if (refusal.source.empty()) refusal.source = source_;
+  const bool first = count_fallback(refusal);
+  const bool has_own_error = refusal.reason == trace::Reason::ModelRaised;
+  if (strict_ && !has_own_error)
+    throw FallbackError(name + " cannot be replayed because " + refusal.text());
+  if (first && !has_own_error) {
+    log::warn(name + " runs eagerly because " + refusal.text());
+  } else if (log::debugging()) {
+    log::debug(name + ": ran eagerly because " + refusal.text());
+  }
+}
+
 bool Report::count_fallback(const trace::Refusal& refusal) {
-  ++stats.fallbacks;
+  const std::scoped_lock lock(mutex_);
+  ++stats_.fallbacks;
   // Past the limit, further lines count under an earlier fallback with their reason.
   const bool full = fallbacks_.size() >= limits::kFallbackKinds;
   const auto same = std::ranges::find_if(fallbacks_, [&](const Fallback& known) {
@@ -51,19 +85,35 @@ bool Report::count_fallback(const trace::Refusal& refusal) {
   return true;
 }
 
-std::string Report::explain(const std::string& model,
-                            std::span<const std::shared_ptr<CachedSpecialization>> entries) const {
+Stats Report::stats(const Cache& cache) const {
+  const int64_t graphs = std::ssize(cache.graph_hashes());
+  const std::scoped_lock lock(mutex_);
+  Stats stats = stats_;
+  stats.graphs = graphs;
+  return stats;
+}
+
+std::string Report::explain(const Cache& cache, replay::Executor& executor, bool plans) const {
+  const Stats stats = this->stats(cache);
   std::ostringstream out;
-  out << model << ": " << counted(stats.replays, "replay") << ", "
+  out << name << ": " << counted(stats.replays, "replay") << ", "
       << counted(stats.confirmations, "confirmation") << ", "
       << counted(stats.recordings, "recording") << ", " << counted(stats.fallbacks, "fallback")
       << "\n";
-  for (const auto& entry : entries) explain_entry(out, *entry);
+  for (const auto& entry : cache.entries()) {
+    explain_entry(out, *entry);
+    const auto binding = cache.latest_binding(*entry);
+    if (!binding) continue;
+    if (const auto executable =
+            plans ? binding->executable(executor) : binding->executable_if_made())
+      explain_plan(out, *executable, plans);
+  }
+  const std::scoped_lock lock(mutex_);
   for (const Fallback& fallback : fallbacks_) {
     out << "  " << counted(fallback.count, "fallback") << " because " << fallback.refusal.text()
         << "\n";
   }
-  return out.str();
+  return out.str() + executor.explain();
 }
 
 }  // namespace polytrace::runtime

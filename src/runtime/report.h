@@ -1,27 +1,32 @@
-// What happened to a wrapped function's calls, and the account of it that users read.
+// What happened to a wrapped function's calls: the counters, the log, and the account that users
+// read. Safe from many threads.
 #pragma once
 
-#include <memory>
-#include <span>
+#include <mutex>
 #include <string>
 #include <vector>
 
 #include "polytrace/options.h"
+#include "runtime/cache_update.h"
 #include "trace/refusal.h"
 
 namespace polytrace::runtime {
 
-class CachedSpecialization;
-
-// The caller locks.
 class Report {
  public:
-  // Returns whether this is the first fallback of its kind.
-  bool count_fallback(const trace::Refusal& refusal);
-  std::string explain(const std::string& model,
-                      std::span<const std::shared_ptr<CachedSpecialization>> entries) const;
+  // `source` is the line to blame for a fallback that has no line of its own.
+  Report(std::string name, std::string source, bool strict)
+      : name(std::move(name)), source_(std::move(source)), strict_(strict) {}
 
-  Stats stats;
+  void replayed(CachedSpecialization& entry);
+  void watched(const CacheUpdate& update, const std::string& cause);
+  // Warns of the first of each kind. If strict, throws FallbackError unless the model has raised.
+  void fell_back(trace::Refusal refusal);
+
+  Stats stats(const Cache& cache) const;
+  std::string explain(const Cache& cache, replay::Executor& executor, bool plans) const;
+
+  const std::string name;
 
  private:
   struct Fallback {
@@ -29,6 +34,13 @@ class Report {
     int64_t count;
   };
 
+  // Returns whether this is the first of its kind.
+  bool count_fallback(const trace::Refusal& refusal);
+
+  const std::string source_;
+  const bool strict_;
+  mutable std::mutex mutex_;
+  Stats stats_;
   std::vector<Fallback> fallbacks_;
 };
 

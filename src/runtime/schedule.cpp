@@ -30,11 +30,13 @@ Schedule::History& Schedule::history_of(uint64_t family) {
 }
 
 bool Schedule::is_waiting(uint64_t family) {
+  const std::scoped_lock lock(mutex_);
   const auto history = histories_.find(family);
   return history && history->wait > 0;
 }
 
 std::optional<trace::Refusal> Schedule::skip(uint64_t family, uint64_t exact, bool edited) {
+  const std::scoped_lock lock(mutex_);
   History& history = history_of(family);
   if (history.wait == 0) return std::nullopt;
   // A call that comes again and was never tried is the sign that things have settled.
@@ -51,22 +53,26 @@ std::optional<trace::Refusal> Schedule::skip(uint64_t family, uint64_t exact, bo
 }
 
 void Schedule::refused(uint64_t family, uint64_t exact, const trace::Refusal& refusal) {
+  const std::scoped_lock lock(mutex_);
   History& history = history_of(family);
   history.refusal = refusal;
   remember(history.watched, exact);
   if (++history.refusals >= limits::kWatchesBeforeBackoff) history.back_off();
 }
 
-void Schedule::bound(uint64_t family, int cost, const std::string& cause) {
+void Schedule::bound(uint64_t family, bool is_discovery, const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
   History& history = history_of(family);
   if (history.refusals > 0) history = {};
+  const int cost = is_discovery ? limits::kCostOfDiscovery : 1;
   history.fruitless = std::min(history.fruitless + cost, limits::kFruitlessBudget);
   if (history.fruitless < limits::kFruitlessBudget) return;
-  history.refusal = {trace::Reason::NeverReplayed, cause, {}};
+  history.refusal = {trace::Reason::NeverReplayed, "the last time because " + cause, {}};
   history.back_off();
 }
 
 void Schedule::replayed(uint64_t family) {
+  const std::scoped_lock lock(mutex_);
   const auto history = histories_.find(family);
   if (history && history->refusals == 0 && history->fruitless > 0) *history = {};
 }

@@ -1,7 +1,8 @@
-// Decides when a call that cannot be replayed is worth watching. The caller locks.
+// Decides when a call that cannot be replayed is worth watching. Safe from many threads.
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_set>
@@ -21,8 +22,8 @@ class Schedule {
   std::optional<trace::Refusal> skip(uint64_t family, uint64_t exact, bool edited);
 
   void refused(uint64_t family, uint64_t exact, const trace::Refusal& refusal);
-  // `cause` says why no binding fitted.
-  void bound(uint64_t family, int cost, const std::string& cause);
+  // `cause` says why no binding fitted. A discovery is a recording or a new state.
+  void bound(uint64_t family, bool is_discovery, const std::string& cause);
   void replayed(uint64_t family);
 
  private:
@@ -41,6 +42,7 @@ class Schedule {
 
   History& history_of(uint64_t family);
 
+  std::mutex mutex_;
   Lru<uint64_t, History> histories_{limits::kCallFamilies};
 };
 

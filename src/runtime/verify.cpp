@@ -44,6 +44,12 @@ void compare(const c10::IValue& got, const c10::IValue& want, const Options& opt
 
 }  // namespace
 
+void check_verifiable(const trace::Tape& tape) {
+  if (!tape.has(ir::kCommunicates)) return;
+  throw trace::Refused(trace::Reason::UnsupportedOperation,
+                       "verify would run a sharded model twice on this rank alone");
+}
+
 void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
             replay::Journal& journal, const Options& options) {
   for (c10::IValue& output : replayed) {

@@ -9,6 +9,9 @@
 
 namespace polytrace::runtime {
 
+// Throws trace::Refused for a call that cannot be made twice.
+void check_verifiable(const trace::Tape& tape);
+
 // Undoes the replay, runs the model for the call's result, and throws VerificationError if the
 // two differ in an output or in what they wrote.
 void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,

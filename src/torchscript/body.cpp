@@ -65,7 +65,7 @@ std::vector<bool> nodes_behind_questions(const trace::Tape& tape) {
     bool needed = node.value_guard || std::ranges::any_of(node.written, is_needed);
     ir::for_each_value(node.results, [&](ValueId id) { needed = needed || is_needed(id); });
     if (!needed) continue;
-    if (node.random || std::ranges::any_of(node.written, outlives)) {
+    if (node.is(ir::kEffects) || std::ranges::any_of(node.written, outlives)) {
       throw std::runtime_error("it branches on a mask that it has written to");
     }
     nodes[index] = true;

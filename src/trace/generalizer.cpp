@@ -26,7 +26,8 @@ Shape constant_shape(const Metadata& metadata) {
 bool sizes_follow_from_metadata(const Tape& tape, const Node& node,
                                 std::span<const at::Generator> generators) {
   // Any other kernel of a custom operator is its real code, which must not run a second time.
-  if (!is_aten(node.op) && !node.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+  if (node.is(kBarrier | kCommunicates) &&
+      !node.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
     return false;
   }
   const auto on_meta = [&](ValueId id) {
@@ -70,7 +71,7 @@ c10::SymNode symbol_behind(const Impl& impl, const at::Tensor& wrapped_number, H
 
 class Generalizer final : public Interceptor {
  public:
-  Generalizer(const Tape& tape, const Inputs& inputs, Host& host)
+  Generalizer(Tape& tape, const Inputs& inputs, Host& host)
       : tape_(tape), inputs_(inputs), host_(host), proxies_(tape.values.size()) {
     std::vector<int64_t> sizes;
     for (const Value& value : tape.values) {
@@ -215,7 +216,7 @@ class Generalizer final : public Interceptor {
   void skip_implicit_nodes() {
     for (; next_ < tape_.nodes.size() && current().implicit; ++next_) {
       found_.shapes[current().results[0].value()] = found_.shapes[current().arguments[0].value()];
-      alias_sources_.emplace_back(current().results[0].value(), current().arguments[0].value());
+      alias_nodes_.emplace(current().results[0].value(), next_);
     }
   }
 
@@ -290,15 +291,14 @@ class Generalizer final : public Interceptor {
     }
     if (proxy == nullptr) return value.state.defined() && same_view(tensor, value.state);
     if (!proxy->belongs_to(*reads_)) return false;
-    const auto alias = std::ranges::find(alias_sources_, id, &std::pair<ValueId, ValueId>::first);
-    if (alias == alias_sources_.end()) return !proxy->is_alias() && proxy->id() == id;
+    const auto alias = alias_nodes_.find(id);
+    if (alias == alias_nodes_.end()) return !proxy->is_alias() && proxy->id() == id;
     proxies_[id].emplace(tensor.getIntrusivePtr());
-    if (proxy->id() == alias->second) return proxy->is_alias();
-    // The tape chose another view that is the same memory at this size, and perhaps at no other.
-    reads_->pin_everything();
-    reads_->read_strides = true;
-    const Value& other = tape_.values[proxy->id()];
-    return proxy->is_alias() && other.storage == value.storage && other.sizes == value.sizes;
+    // The recorder may have chosen another view, which is the same memory in this call alone.
+    tape_.nodes[alias->second].arguments[0] = Argument::of_value(proxy->id());
+    found_.shapes[id] = found_.shapes[proxy->id()];
+    const Value& source = tape_.values[proxy->id()];
+    return proxy->is_alias() && source.storage == value.storage && source.sizes == value.sizes;
   }
 
   bool match_constant(const c10::IValue& given, const c10::IValue& taped, size_t position,
@@ -405,7 +405,7 @@ class Generalizer final : public Interceptor {
     return std::move(found_);
   }
 
-  const Tape& tape_;
+  Tape& tape_;
   const Inputs& inputs_;
   Host& host_;
   // Shared with the guards, which outlive the host if the model keeps a size.
@@ -414,7 +414,7 @@ class Generalizer final : public Interceptor {
   std::shared_ptr<MetadataReads> reads_ = std::make_shared<MetadataReads>();
   // Weak, since the factories copy a tensor that anyone else still holds.
   std::vector<std::optional<WeakTensor>> proxies_;
-  std::vector<std::pair<ValueId, ValueId>> alias_sources_;
+  std::map<ValueId, size_t> alias_nodes_;  // the implicit node that makes each value
   std::vector<WeightCast> weight_casts_;
   std::map<ValueId, c10::weak_intrusive_ptr<c10::StorageImpl>> cast_memory_;
   Generalization found_;
@@ -424,7 +424,7 @@ class Generalizer final : public Interceptor {
 
 }  // namespace
 
-Generalization generalize(const Tape& tape, const Inputs& inputs, Host& host, RunWithoutData run) {
+Generalization generalize(Tape& tape, const Inputs& inputs, Host& host, RunWithoutData run) {
   std::string source;
   try {
     return Generalizer(tape, inputs, host).run(run);

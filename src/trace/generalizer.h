@@ -15,6 +15,7 @@ namespace polytrace::trace {
 using RunWithoutData = c10::function_ref<std::vector<c10::IValue>(std::span<const at::Tensor>)>;
 
 // Tries symbolic sizes, then plain ones, which it pins. Throws Refused if neither repeats the tape.
-Generalization generalize(const Tape& tape, const Inputs& inputs, Host& host, RunWithoutData run);
+// Puts right the aliases that the tape has guessed.
+Generalization generalize(Tape& tape, const Inputs& inputs, Host& host, RunWithoutData run);
 
 }  // namespace polytrace::trace

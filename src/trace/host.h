@@ -21,6 +21,8 @@ class Host {
   virtual c10::SymNode symbol_behind(const at::Tensor& /*wrapped_number*/) { return {}; }
   // The node itself, or the one inside if the language has put a layer of its own around it.
   virtual c10::SymNode unwrap(c10::SymNode node) { return node; }
+  // Throws if the user has asked for the call to end. Called without the language's lock.
+  virtual void check_interrupt() {}
 };
 
 }  // namespace polytrace::trace

@@ -4,7 +4,6 @@
 #include <malloc.h>
 
 #include <algorithm>
-#include <array>
 
 namespace polytrace::trace {
 namespace {
@@ -15,24 +14,6 @@ using Origin = Value::Origin;
 constexpr size_t kMostNodes = 1'000'000;
 constexpr size_t kBytesBetweenSweeps = size_t{1} << 20;
 constexpr size_t kBytesBetweenTrims = size_t{256} << 20;
-
-// Operations that answer with something other than a tensor, from metadata alone.
-constexpr std::array<std::string_view, 16> kMetadataQueries{"aten::can_cast",
-                                                            "aten::promote_types",
-                                                            "aten::result_type",
-                                                            "aten::is_same_size",
-                                                            "aten::size",
-                                                            "aten::sym_size",
-                                                            "aten::numel",
-                                                            "aten::sym_numel",
-                                                            "aten::dim",
-                                                            "aten::is_complex",
-                                                            "aten::is_floating_point",
-                                                            "aten::is_signed",
-                                                            "aten::is_conj",
-                                                            "aten::is_neg",
-                                                            "aten::is_inference",
-                                                            "aten::is_distributed"};
 
 bool is_plain_constant(const c10::IValue& value) {
   if (value.isList()) return std::ranges::all_of(value.toListRef(), is_plain_constant);
@@ -48,32 +29,6 @@ Kind kind_of_tensors(const c10::IValue& value) {
 bool holds_tensors(const c10::IValue& value) {
   if (value.isTensor()) return value.toTensor().defined() && !is_wrapped_number(value);
   return value.isTensorList() || value.isOptionalTensorList();
-}
-
-const c10::IValue* find_argument(const c10::FunctionSchema& schema,
-                                 std::span<const c10::IValue> arguments, std::string_view name) {
-  const auto index = schema.argumentIndexWithName(name);
-  return index ? &arguments[*index] : nullptr;
-}
-
-// Dropout and attention are tagged as random even where their arguments switch that off.
-bool draws_random_numbers(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
-  if (!is_aten(op)) return true;  // few declare it
-  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
-  const auto* train = find_argument(op.schema(), arguments, "train");
-  const auto* rate = find_argument(op.schema(), arguments, "dropout_p");
-  return !(train != nullptr && train->isBool() && !train->toBool()) &&
-         !(rate != nullptr && rate->isDouble() && rate->toDouble() == 0);
-}
-
-// The schemas of batch and instance normalization do not admit to writing the running statistics.
-bool is_written(const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments,
-                size_t index) {
-  const c10::Argument& formal = schema.arguments()[index];
-  if (formal.alias_info() != nullptr && formal.alias_info()->isWrite()) return true;
-  if (!formal.name().starts_with("running_")) return false;
-  const auto* training = find_argument(schema, arguments, "training");
-  return training == nullptr || !training->isBool() || training->toBool();
 }
 
 void forget_dead(auto& references, auto& by_address) {
@@ -135,6 +90,16 @@ void Recorder::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& st
   unless_refused([&] { end_node(node, std::span(stack).subspan(base)); });
 }
 
+// On some GPUs, the first attention of a process reorders the backends for good. That is not the
+// model's doing, so the tape goes on as if it had always been so.
+void Recorder::follow_attention_order(const Node& node) {
+  const auto before = tape_.modes[node.modes].attention_order;
+  const auto after = Modes::current().attention_order;
+  for (Modes& modes : tape_.modes) {
+    if (modes.attention_order == before) modes.attention_order = after;
+  }
+}
+
 void Recorder::on_hidden_read() {
   unless_refused([] { throw Refused(Reason::ReadsValues, "a tensor is turned into a number"); });
 }
@@ -178,7 +143,6 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
   }
   Node node{op};
   node.modes = current_modes();
-  node.random = draws_random_numbers(op, arguments);
   const std::string& name = op.operator_name().name;
   if (name == "aten::lift_fresh" && !value_of_.count(arguments[0].unsafeToTensorImpl())) {
     const at::Tensor& literal = arguments[0].toTensor();
@@ -186,6 +150,7 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
       throw Refused(Reason::UnsupportedTensor, "a strided view of an array");
     }
     node.arguments.push_back({Kind::Literal, literal.clone()});
+    node.traits = traits_of(tape_, node);
     return node;
   }
   node.arguments.reserve(arguments.size());
@@ -193,24 +158,26 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
     node.arguments.push_back(tape_argument(arguments[i]));
     const auto taped = std::span(node.arguments).last(1);
     if (taped[0].values.empty()) continue;
-    const bool written = is_written(op.schema(), arguments, i);
+    const bool written = writes(op, arguments, i);
     for_each_value(taped, [&](ValueId id) {
       check_borrowed(id, written);
       if (written) node.written.push_back(id);
     });
   }
+  node.traits = traits_of(tape_, node);
   if (!node.written.empty()) check_casts_unwritten(node);
   return node;
 }
 
 void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
-  bool about_masks = !node.random;
+  bool about_masks = !node.is(kEffects);
   for_each_value(node.arguments, [&](ValueId id) { about_masks = about_masks && is_mask_[id]; });
   // `if mask.all():` has two outcomes and comes early, so each can have a binding of its own.
   // A replay that gets the other answer starts again, and only ATen's effects can be undone.
-  ran_custom_code_ |= !is_aten(node.op);
+  ran_custom_code_ |= node.is(kBarrier | kCommunicates);
   node.value_guard =
       about_masks && !ran_custom_code_ && node.op.operator_name().name == "aten::is_nonzero";
+  if (node.is(kBarrier) || node.find("query") != nullptr) follow_attention_order(node);
   const size_t known_values = tape_.values.size();
   for (const c10::IValue& result : results) node.results.push_back(tape_result(node, result));
   for (size_t id = known_values; id < is_mask_.size(); ++id)
@@ -248,8 +215,7 @@ Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
   if (!holds_tensors(result)) {
     const std::string& name = node.op.operator_name().name;
     if (is_wrapped_number(result)) throw Refused(Reason::UnsupportedOperation, name);
-    if (!result.isNone() && !result.isTensor() && !node.value_guard &&
-        std::ranges::find(kMetadataQueries, name) == kMetadataQueries.end()) {
+    if (!result.isNone() && !result.isTensor() && !node.value_guard && !node.is(kReadsMetadata)) {
       throw Refused(Reason::ReadsValues, name);
     }
     return Argument::of_constant(result);
@@ -317,6 +283,7 @@ ValueId Recorder::resolve_alias(const at::Tensor& tensor, ValueId storage) {
       continue;
     }
     if (tensor.requires_grad()) break;
+    tape_.guesses_aliases = true;
     return add_alias(id, tensor);
   }
   throw Refused(Reason::UnknownTensor, "a view that no operation made");
@@ -327,6 +294,7 @@ ValueId Recorder::add_alias(ValueId source, const at::Tensor& alias) {
   Node node{detach, {Argument::of_value(source)}};
   node.results.push_back(Argument::of_value(add_value(alias, Origin::Result)));
   node.modes = current_modes();
+  node.traits = traits_of(tape_, node);
   node.implicit = true;
   tape_.nodes.push_back(std::move(node));
   return tape_.nodes.back().results[0].value();
@@ -336,6 +304,7 @@ ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
   if (const char* kind = unsupported_kind(tensor)) throw Refused(Reason::UnsupportedTensor, kind);
   const auto id = static_cast<ValueId>(tape_.values.size());
   const auto [storage, is_new] = storage_of_.emplace(tensor.storage().unsafeGetStorageImpl(), id);
+  note_device(tensor.device());
   if (is_new) storages_.push_back(tensor.storage().getWeakStorageImpl());
   if (is_new && origin == Origin::Result && tensor.is_cpu()) bytes_made_ += tensor.nbytes();
   tape_.values.push_back({Metadata::of(tensor), origin, storage->second, {}});

@@ -39,6 +39,7 @@ class Recorder final : public Interceptor {
   void unless_refused(Step&& step);
   Node begin_node(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
   void end_node(Node& node, std::span<const c10::IValue> results);
+  void follow_attention_order(const Node& node);
   Argument tape_argument(const c10::IValue& argument);
   Argument tape_result(const Node& node, const c10::IValue& result);
   ValueId resolve(const at::Tensor& tensor);

@@ -11,6 +11,7 @@ endfunction()
 
 add_subdirectory(api)
 add_subdirectory(checkpoint)
+add_subdirectory(compiler)
 add_subdirectory(cuda)
 add_subdirectory(guards)
 add_subdirectory(kernels)

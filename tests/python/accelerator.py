@@ -17,6 +17,7 @@ on_gpu = pytest.param(
 )
 gpu_only = pytest.mark.parametrize("device", [on_gpu], indirect=True)
 emulated_only = pytest.mark.parametrize("device", ["emulated"], indirect=True)
+every_backend = pytest.mark.parametrize("device", ["cpu", "emulated", on_gpu], indirect=True)
 everywhere = pytest.mark.parametrize("device", ["emulated", on_gpu], indirect=True)
 
 
@@ -40,7 +41,16 @@ def controls():
 
 
 @pytest.fixture
+def backend(request):
+    """The name of the one that serves `device` under `fast_cuda`."""
+    return "cpu" if request.node.callspec.params["device"] == "cpu" else "cuda"
+
+
+@pytest.fixture
 def device(request):
+    if request.param == "cpu":
+        yield torch.device("cpu")
+        return
     if request.param == "gpu":
         torch.backends.cudnn.allow_tf32 = False
         yield torch.device("cuda")

@@ -93,7 +93,7 @@ def the_real_spec_matches_one_process_and_is_replayed(rank, folder):
         image = torch.randn(1, 3, *size)
         pair.replays_with(lambda vae, image=image: vae.encode(image).latent_dist.mean)
     assert pair.stats.graphs == 2, pair.explanation
-    for rewrite in ["fold_norm", "fold_upsample", "fold_padding", "fuse_gathers"]:
+    for rewrite in ["fold_norm", "fold_upsample", "fold_padding", "recognize_gather"]:
         assert rewrite in pair.explanation
 
 
@@ -168,7 +168,7 @@ def a_convolved_mask_keeps_its_whole_numbers(rank, folder):
     nn.init.ones_(model.conv.weight), nn.init.zeros_(model.conv.bias)
     pair = sharded_pair(model)
     assert pair.replays(torch.ones(1, 4, 64, 64)).any()
-    assert "use_own_kernels" not in pair.explanation
+    assert "recognize_" not in pair.explanation
 
 
 @on(2)

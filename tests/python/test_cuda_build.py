@@ -43,7 +43,7 @@ def test_the_cuda_library_loads_but_only_on_demand():
             model(torch.randn(1, 4, 3, 3))
         assert polytrace.stats(model).replays == 2
         assert "libpolytrace_cuda" not in open("/proc/self/maps").read()
-        assert ctypes.CDLL({str(LIBRARY)!r}, os.RTLD_NOW).polytrace_cuda_backend()
+        assert ctypes.CDLL({str(LIBRARY)!r}, os.RTLD_NOW).polytrace_cuda_driver()
     """
     run_python(script)
     needs = subprocess.check_output(

@@ -1,17 +1,22 @@
-"""Each rewrite against eager: where it must fire, and where it must keep its hands off."""
+"""Each rewrite against eager on every backend: where it must fire, and where it must not."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.jit._trace import trace  # PyTorch 2.16 dropped the public name
 
 import models
-from pairs import Net, Pair, picture
+import polytrace
+from accelerator import every_backend
+from pairs import Net, Pair, assert_matches, picture
 
 
 def layers(rest):
     norm = torch.nn.GroupNorm(2, 4)
     torch.nn.init.normal_(norm.weight), torch.nn.init.normal_(norm.bias)
-    return Net(rest, norm=norm, linear=torch.nn.Linear(4, 8), layer_norm=torch.nn.LayerNorm(8))
+    net = Net(rest, norm=norm, linear=torch.nn.Linear(4, 8), layer_norm=torch.nn.LayerNorm(8))
+    net.query, net.key, net.value = (torch.nn.Linear(4, 16) for _ in range(3))
+    return net
 
 
 def tokens(self, x):
@@ -45,26 +50,94 @@ def upsample_to(extra):
     return lambda self, x: self.conv(F.interpolate(x, [2 * side + extra for side in x.shape[2:]]))
 
 
+def resnet(self, x):
+    y = self.conv(x) + x.mean((2, 3), keepdim=True)
+    return x + self.conv(F.silu(self.norm(y)))
+
+
+def block(self, x):
+    total = tokens(self, x) + tokens(self, -x)
+    return self.layer_norm(total) + total
+
+
+def write_before_the_norm(self, x):
+    total = tokens(self, x) + tokens(self, -x)
+    total[:, 0] = 1
+    return self.layer_norm(total)
+
+
+def norm_with_a_later_weight(self, x):
+    total = tokens(self, x) + tokens(self, -x)
+    return F.layer_norm(total, (8,), total[0, 0] * 2)
+
+
+def norm_weighted_by_its_input(self, x):
+    total = x.flatten() + x.flatten().cos()
+    return F.layer_norm(total, total.shape, total)
+
+
+def heads(self, x, between=lambda rows: None):
+    rows = x.flatten(2).transpose(1, 2)
+    parts = []
+    for layer in (self.query, self.key, self.value):
+        parts.append(layer(rows).view(len(x), -1, 2, 8).transpose(1, 2))
+        between(rows)
+    return F.scaled_dot_product_attention(*parts)
+
+
+def halve(self, x):
+    return F.conv2d(F.pad(x, (0, 1, 0, 1)), self.conv.weight, stride=2)
+
+
+def mix_channels(self, x):
+    return x + F.conv2d(x, self.conv.weight[..., :1, :1], x[0, :, 0, 0])
+
+
+def upsample_without_padding(self, x):
+    return F.conv2d(F.interpolate(x, scale_factor=2), self.conv.weight)
+
+
+@torch.library.custom_op("polytrace_tests::exchange", mutates_args=())
+def exchange(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+exchange.register_fake(torch.empty_like)
+unknown = torch.ops.polytrace_tests.exchange.default
+
+# With the backends on which it fires. On any other it must not.
+BOTH = "cpu cuda"
 FIRES = [
-    ("drop_no_ops", lambda self, x: F.dropout(x, 0.5, False).float()),
-    ("drop_unused_casts", lambda self, x: (x.half(), x + 1)[1]),
-    ("make_functional", in_place),
-    ("recognize_silu", lambda self, x: x.sigmoid() * x),
-    ("fold_norm", lambda self, x: self.conv((y := self.norm(x)) * torch.sigmoid(y))),
-    ("drop_copies", lambda self, x: self.conv(x / 1)),
-    ("use_own_kernels", lambda self, x: self.layer_norm(tokens(self, self.norm(x)))),
-    ("use_own_attention", attention()),
-    ("use_own_attention", attention(scale=-0.3)),
-    ("fuse_norm_silu", lambda self, x: F.silu(self.norm(x))),
-    ("fold_padding", lambda self, x: F.conv2d(F.pad(x, (0, 1, 0, 1)), self.conv.weight, stride=2)),
-    ("fold_upsample", lambda self, x: self.conv(F.interpolate(x, scale_factor=2))),
-    ("fold_upsample", upsample_to(-1)),
-    ("fold_norm", lambda self, x: self.conv(F.pad(F.silu(self.norm(x)), (2, 1)))),
-    ("fuse_additions", lambda self, x: x + (self.conv(x) + x.mean((2, 3), keepdim=True))),
-    ("fuse_additions", lambda self, x: tokens(self, x) + tokens(self, -x)),
-    ("fuse_geglu", geglu),
-    ("accept_any_layout", lambda self, x: x.view(-1) * 2),
-    ("accept_any_layout", attention(is_causal=True)),
+    ("remove_dead_code", BOTH, lambda self, x: F.dropout(x, 0.5, False).float()),
+    ("remove_dead_code", BOTH, lambda self, x: (x.half(), x + 1)[1]),
+    ("make_functional", BOTH, in_place),
+    ("spell_silu", BOTH, lambda self, x: x.sigmoid() * x),
+    ("spell_linear", BOTH, lambda self, x: x.movedim(1, -1) @ self.linear.weight.T),
+    ("drop_copies", BOTH, lambda self, x: self.conv(x / 1)),
+    ("merge_projections", BOTH, heads),
+    ("recognize_layer_norm", BOTH, lambda self, x: self.layer_norm(tokens(self, self.norm(x)))),
+    ("recognize_attention", "cpu", attention()),
+    ("recognize_attention", "cpu", attention(scale=-0.3)),
+    ("fuse_norm_silu", BOTH, lambda self, x: F.silu(self.norm(x))),
+    ("fuse_norm_silu", BOTH, lambda self, x: unknown(F.silu(self.norm(unknown(x))))),
+    ("fold_padding", BOTH, lambda self, x: self.conv(F.pad(x, (1, 1, 2, 2)))),
+    ("fold_padding", "cpu", halve),
+    ("fold_upsample", BOTH, lambda self, x: self.conv(F.interpolate(x, scale_factor=2))),
+    ("fold_upsample", "cpu", upsample_to(-1)),
+    ("fold_upsample", "cpu", upsample_without_padding),
+    ("fold_norm", "cpu", lambda self, x: self.conv((y := self.norm(x)) * torch.sigmoid(y))),
+    ("fold_norm", "cpu", lambda self, x: self.conv(F.pad(F.silu(self.norm(x)), (2, 1)))),
+    ("fold_biases", "cuda", resnet),
+    ("fuse_additions", BOTH, resnet),
+    ("fuse_additions", BOTH, in_place),
+    ("fuse_additions", BOTH, mix_channels),
+    ("fuse_additions", BOTH, lambda self, x: x + (self.conv(x) + x.mean((2, 3), keepdim=True))),
+    ("fuse_additions", "cpu", lambda self, x: tokens(self, x) + tokens(self, -x)),
+    ("fuse_add_layer_norm", "cuda", block),
+    ("fuse_add_layer_norm", BOTH, lambda self, x: (y := x + x.cos(), F.layer_norm(y, y.shape[3:]))),
+    ("fuse_geglu", BOTH, geglu),
+    ("reshape_for_view", BOTH, lambda self, x: x.view(-1) * 2),
+    ("keep_rows_dense", BOTH, attention(is_causal=True)),
 ]
 
 
@@ -100,8 +173,8 @@ def geglu_over_rows(self, x):
 HOLDS_BACK = [
     ("fold_norm", write_after_norm),
     ("fold_norm", lambda self, x: (self.conv(y := self.norm(x)), y)),
-    ("recognize_silu", lambda self, x: x * torch.sigmoid(1.702 * x)),
-    ("recognize_silu", lambda self, x: x.sigmoid() * x.add_(1)),
+    ("spell_silu", lambda self, x: x * torch.sigmoid(1.702 * x)),
+    ("spell_silu", lambda self, x: x.sigmoid() * x.add_(1)),
     ("drop_copies", write_to_a_copy),
     ("make_functional", write_through_a_view),
     ("make_functional", lambda self, x: x.add_(x.double())),
@@ -113,31 +186,81 @@ HOLDS_BACK = [
     ("fuse_additions", lambda self, x: torch.add(x * 2, self.conv(x), alpha=2)),
     ("fuse_additions", lambda self, x: self.conv(x) + x.mean(1, keepdim=True)),
     ("fuse_geglu", geglu_over_rows),
-    ("use_own_attention", attention(is_causal=True)),
-    ("use_own_attention", attention(attn_mask=torch.eye(2, dtype=torch.bool))),
-    ("use_own_attention", attention(dropout_p=0.5)),
-    ("use_own_attention", attend_to_one_head),
-    ("drop_unused_casts", lambda self, x: x.double()),
-    ("accept_any_layout", lambda self, x: x.view(-1).as_strided((3, 3), (5, 2)) + 1),
-    ("drop_no_ops", lambda self, x: torch.rand_like(x) + F.dropout(x)),
+    ("merge_projections", lambda self, x: heads(self, x, lambda rows: rows.mul_(2))),
+    ("merge_projections", lambda self, x: heads(self, x, unknown)),
+    ("fuse_norm_silu", lambda self, x: (F.silu(y := self.norm(x * 2)), y)),
+    ("fuse_norm_silu", lambda self, x: F.silu((self.norm(x), unknown(x * 2))[0])),
+    ("fold_biases", lambda self, x: self.norm(x + self.conv(x))),
+    ("fuse_add_layer_norm", write_before_the_norm),
+    ("fuse_add_layer_norm", norm_with_a_later_weight),
+    ("fuse_add_layer_norm", norm_weighted_by_its_input),
+    (
+        "spell_linear",
+        lambda self, x: x[..., :2] @ x[0, 0, :2, :2].transpose(0, -2),
+    ),
+    ("recognize_attention", attention(is_causal=True)),
+    ("recognize_attention", lambda self, x: attention(attn_mask=x[0, 0, :2, :2])(self, x)),
+    ("recognize_attention", attention(dropout_p=0.5)),
+    ("recognize_attention", attend_to_one_head),
+    ("remove_dead_code", lambda self, x: x.double()),
+    ("reshape_for_view", lambda self, x: x.view(-1).as_strided((3, 3), (5, 2)) + 1),
+    ("remove_dead_code", lambda self, x: torch.rand_like(x) + F.dropout(x)),
 ]
 
 
-def replay_everywhere(rest):
-    pair = Pair(layers(rest))
+def explanation_of(rest, device):
+    """At each size as a plan, and on CUDA as a graph too."""
+    pair = Pair(layers(rest).to(device), fast_cuda=True)
     for size in [(8, 8), (19, 27), (2, 2)]:
-        pair.replays(picture(*size, batch=2))
+        pair.replays(picture(*size, batch=2).to(device), settling=2)
+    # It lists the rewrites of the latest call, and some need a large one.
+    pair.replays(picture(19, 27, batch=2).to(device), settling=0)
     return pair.explanation
 
 
-@pytest.mark.parametrize(("name", "rest"), FIRES)
-def test_fires(name, rest):
-    assert f"{name} x" in replay_everywhere(rest)
+@every_backend
+@pytest.mark.parametrize(("name", "backends", "rest"), FIRES)
+def test_fires(name, backends, rest, device, backend):
+    assert (f" {name} x" in explanation_of(rest, device)) == (backend in backends)
 
 
+@every_backend
 @pytest.mark.parametrize(("name", "rest"), HOLDS_BACK)
-def test_holds_back(name, rest):
-    assert f"{name} x" not in replay_everywhere(rest)
+def test_holds_back(name, rest, device):
+    assert name in [fires for fires, _, _ in FIRES], "no such rewrite is known to fire"
+    assert f" {name} x" not in explanation_of(rest, device)
+
+
+@every_backend
+def test_merged_projections_never_go_stale(device):
+    pair, x = Pair(layers(heads).to(device), fast_cuda=True), picture(9, 7).to(device)
+    pair.replays(x, settling=2)
+    for name in ("query", "key", "value"):
+        pair.edit(lambda model, name=name: getattr(model, name).weight.data.mul_(-2))
+        pair.edit(lambda model, name=name: getattr(model, name).bias.data.add_(1))
+        pair.replays(x, settling=0)
+    assert "merge_projections x1" in pair.explanation
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_plain_trace_gets_the_kernels():
+    def block(x, weight):
+        return x + F.conv2d(F.silu(F.group_norm(x, 2)), weight, padding=1)
+
+    inputs = picture(), torch.randn(4, 4, 3, 3)
+    traced = polytrace.wrap(trace(block, inputs, check_trace=False), strict=True)
+    for _ in range(2):
+        assert_matches(traced(*inputs), block(*inputs))
+    assert polytrace.stats(traced).replays == 1
+    plan = polytrace.explain(traced, plans=True)
+    assert plan.count("@cpu") == 2 and "silu=True, residual=v0" in plan
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+@pytest.mark.parametrize("factor", [1.01, 2.01, 0.7, 3])
+def test_resampling_picks_eagers_pixels(mode, factor):
+    resize = lambda self, x: self.conv(F.interpolate(x, scale_factor=factor, mode=mode))  # noqa: E731
+    Pair(Net(resize)).replays(picture(64, 70))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 find_package(hwy 1.0 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-polytrace_layer(backends/cpu SEPARATELY LIBRARIES Libtorch::Libtorch hwy::hwy)
+polytrace_layer(backends/cpu SEPARATELY USES ops LIBRARIES hwy::hwy)
 # By flag, since OpenMP::OpenMP_CXX names the system's runtime and libtorch's copy is the one loaded.
 separate_arguments(openmp_flags NATIVE_COMMAND "${OpenMP_CXX_FLAGS}")
 target_compile_options(polytrace_cpu PRIVATE ${openmp_flags})

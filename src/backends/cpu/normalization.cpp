@@ -88,8 +88,20 @@ void write_affine(const GroupNorm& norm, int64_t group, const Moments& moments, 
 
 // Several rows at once, since each is one long chain of dependent operations.
 template <int kRows>
-void normalize_rows(const float* rows, int64_t width, const NormParameters& parameters,
-                    float* out) {
+void normalize_rows(const LayerNorm& norm, int64_t first_row) {
+  const int64_t width = norm.width;
+  const int64_t first = first_row * width;
+  const NormParameters parameters = norm.parameters;
+  const float* rows = norm.input + first;
+  float* const out = norm.output + first;
+  if (norm.residual != nullptr) {
+    for_each_vector(kRows * width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+      store(load(rows + i, lanes) + load(norm.residual + first + i, lanes), norm.sum + first + i,
+            lanes);
+    });
+    rows = norm.sum + first;
+  }
+
   const Floats tag;
   const Vector share = splat(1 / static_cast<float>(width));
   Vector mean[kRows];
@@ -176,17 +188,13 @@ void run_group_norm(const GroupNorm& norm, float* affine) {
   }
 }
 
-void run_layer_norm(const float* input, int64_t rows, int64_t width,
-                    const NormParameters& parameters, float* output) {
+void run_layer_norm(const LayerNorm& norm) {
   constexpr int64_t kRowsAtOnce = 4;
-  const double cycles = kRowsAtOnce * (0.5 * static_cast<double>(width) + 20);
-  for_each_row(rows / kRowsAtOnce, cycles, [&](int64_t index) {
-    const int64_t first = index * kRowsAtOnce * width;
-    normalize_rows<kRowsAtOnce>(input + first, width, parameters, output + first);
-  });
-  for (int64_t row = rows - rows % kRowsAtOnce; row < rows; ++row) {
-    normalize_rows<1>(input + row * width, width, parameters, output + row * width);
-  }
+  const double cycles = kRowsAtOnce * (0.5 * static_cast<double>(norm.width) + 20);
+  for_each_row(norm.rows / kRowsAtOnce, cycles,
+               [&](int64_t index) { normalize_rows<kRowsAtOnce>(norm, index * kRowsAtOnce); });
+  for (int64_t row = norm.rows - norm.rows % kRowsAtOnce; row < norm.rows; ++row)
+    normalize_rows<1>(norm, row);
 }
 
 }  // namespace polytrace::cpu::HWY_NAMESPACE
@@ -202,10 +210,7 @@ void group_norm_affine(const GroupNorm& norm, float* affine) {
   HWY_DYNAMIC_DISPATCH(run_group_norm)(norm, affine);
 }
 
-void layer_norm(const float* input, int64_t rows, int64_t width, const NormParameters& parameters,
-                float* output) {
-  HWY_DYNAMIC_DISPATCH(run_layer_norm)(input, rows, width, parameters, output);
-}
+void layer_norm(const LayerNorm& norm) { HWY_DYNAMIC_DISPATCH(run_layer_norm)(norm); }
 
 }  // namespace polytrace::cpu
 #endif

@@ -24,7 +24,17 @@ struct GroupNorm {
 // Writes [batch, 2, channels]: the scales, then the shifts.
 void group_norm_affine(const GroupNorm& norm, float* affine);
 
-void layer_norm(const float* input, int64_t rows, int64_t width, const NormParameters& parameters,
-                float* output);
+// With a residual, it normalizes the sum and writes that too.
+struct LayerNorm {
+  int64_t rows;
+  int64_t width;
+  const float* input;
+  const float* residual;
+  NormParameters parameters;
+  float* sum;
+  float* output;
+};
+
+void layer_norm(const LayerNorm& norm);
 
 }  // namespace polytrace::cpu

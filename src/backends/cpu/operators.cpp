@@ -3,7 +3,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
-#include <torch/library.h>
 
 #include <cmath>
 
@@ -15,8 +14,6 @@
 
 namespace polytrace::cpu::operators {
 namespace {
-
-using OptionalTensor = std::optional<at::Tensor>;
 
 // A dense layout is contiguous but for one dimension, which is moved innermost.
 constexpr int64_t kChannels = 1;
@@ -286,47 +283,31 @@ at::Tensor geglu(const at::Tensor& input) {
   return output;
 }
 
-at::Tensor layer_norm(const at::Tensor& input, const OptionalTensor& weight,
-                      const OptionalTensor& bias, double eps) {
+std::tuple<at::Tensor, at::Tensor> add_layer_norm(const at::Tensor& input,
+                                                  const at::Tensor& residual,
+                                                  const OptionalTensor& weight,
+                                                  const OptionalTensor& bias, double eps) {
   check_operand(input, "input", 1);
   const int64_t width = input.size(-1);
   const Dense values(input, last(input));
+  const Dense residuals(residual, "residual", input.sizes(), last(input));
   const Dense scale(weight, "weight", {width}, 0);
   const Dense shift(bias, "bias", {width}, 0);
+  at::Tensor sum = residual.defined() ? dense_empty(input.sizes(), last(input)) : at::Tensor();
   at::Tensor output = dense_empty(input.sizes(), last(input));
-  cpu::layer_norm(values.data(), input.numel() / width, width, {scale.data(), shift.data(), eps},
-                  output.mutable_data_ptr<float>());
-  return output;
+  cpu::layer_norm({.rows = input.numel() / width,
+                   .width = width,
+                   .input = values.data(),
+                   .residual = residuals.data(),
+                   .parameters = {scale.data(), shift.data(), eps},
+                   .sum = sum.defined() ? sum.mutable_data_ptr<float>() : nullptr,
+                   .output = output.mutable_data_ptr<float>()});
+  return {sum, output};
 }
 
-void register_operators() {
-  // Never destroyed, since plans that hold the operators may outlive any static object.
-  [[maybe_unused]] static const torch::Library* const library = [] {
-    auto* defined =
-        new torch::Library(torch::Library::FRAGMENT, "polytrace", std::nullopt, __FILE__, __LINE__);
-    const auto define = [&](const char* schema, auto* kernel) {
-      defined->def(schema, torch::dispatch(c10::DispatchKey::CPU, kernel));
-    };
-    define(
-        "group_norm_affine(Tensor input, int groups, Tensor? weight, Tensor? bias, float eps) -> "
-        "Tensor",
-        &operators::group_norm_affine);
-    define("apply_affine(Tensor input, Tensor affine, bool silu) -> Tensor",
-           &operators::apply_affine);
-    define(
-        "conv2d(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
-        "Tensor? affine, bool silu, int[] upsampled, Tensor? sample_bias, Tensor? residual) -> "
-        "Tensor",
-        &operators::conv2d);
-    define("linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual) -> Tensor",
-           &operators::linear);
-    define("attention(Tensor query, Tensor key, Tensor value, float? scale) -> Tensor",
-           &operators::attention);
-    define("geglu(Tensor input) -> Tensor", &operators::geglu);
-    define("layer_norm(Tensor input, Tensor? weight, Tensor? bias, float eps) -> Tensor",
-           &operators::layer_norm);
-    return defined;
-  }();
+at::Tensor layer_norm(const at::Tensor& input, const OptionalTensor& weight,
+                      const OptionalTensor& bias, double eps) {
+  return std::get<1>(add_layer_norm(input, {}, weight, bias, eps));
 }
 
 }  // namespace polytrace::cpu::operators

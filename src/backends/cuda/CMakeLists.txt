@@ -1,5 +1,5 @@
 # The part that every build has. It needs nothing of CUDA's.
-polytrace_layer(backends/cuda EXCEPT library.cpp USES log LIBRARIES Libtorch::Libtorch ${CMAKE_DL_LIBS})
+polytrace_layer(backends/cuda EXCEPT library.cpp USES ops LIBRARIES ${CMAKE_DL_LIBS})
 target_compile_definitions(polytrace_cuda PRIVATE "POLYTRACE_WHY_NO_CUDA=\"${POLYTRACE_WHY_NO_CUDA}\"")
 if(POLYTRACE_WHY_NO_CUDA)
   return()

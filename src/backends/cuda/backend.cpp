@@ -1,56 +1,268 @@
+// Lays the operators' arguments out for the kernels.
 #include "backends/cuda/backend.h"
 
-#include <dlfcn.h>
+#include <ATen/ops/conv2d.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linear.h>
 
-#include <atomic>
-#include <filesystem>
-#include <map>
-#include <mutex>
-
-#include "log/log.h"
+#include "backends/cuda/driver.h"
+#include "ops/fp8_linear.h"
 
 namespace polytrace::cuda {
 namespace {
 
-std::atomic<Backend*> cpu_backend = nullptr;
+using MaybeTensor = std::optional<at::Tensor>;
 
-// Beside this library. Found as that is loaded, since its path may be a relative one.
-std::filesystem::path find_library() noexcept {
-  Dl_info own{};
-  dladdr(&cpu_backend, &own);
-  std::error_code ignored;
-  return std::filesystem::absolute(own.dli_fname, ignored).replace_filename("libpolytrace_cuda.so");
+// Keeps the dense forms of one operator's arguments alive, and finds how wide its loads may be.
+class Operands {
+ public:
+  Operands(const at::Tensor& model, int64_t width)
+      : options_(model.options()),
+        driver_(driver_for(model.device())),
+        pack_(kPackBytes / static_cast<int>(model.element_size())) {
+    const at::ScalarType dtype = model.scalar_type();
+    TORCH_CHECK(driver_ != nullptr && model.numel() > 0 &&
+                    (dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat),
+                "polytrace: no CUDA kernel takes a ", model.toString(), model.sizes());
+    if (dtype != at::kFloat) element_ = dtype == at::kHalf ? Element::kFloat16 : Element::kBFloat16;
+    if (width % pack_ != 0) pack_ = 1;
+  }
+
+  // Null if it is absent.
+  const void* read(const MaybeTensor& tensor, at::IntArrayRef sizes) {
+    if (!tensor || !tensor->defined()) return nullptr;
+    TORCH_CHECK(tensor->sizes() == sizes && tensor->dtype() == options_.dtype() &&
+                    tensor->device() == options_.device(),
+                "polytrace: expected sizes ", sizes, " and ", options_, ", but got a ",
+                tensor->toString(), tensor->sizes());
+    const void* data = held_.emplace_back(tensor->contiguous()).const_data_ptr();
+    if (reinterpret_cast<uintptr_t>(data) % kPackBytes != 0) pack_ = 1;
+    return data;
+  }
+  const void* read(const at::Tensor& tensor) { return read(tensor, tensor.sizes()); }
+
+  // `sample` is [batch or 1, channels, 1, 1].
+  Biases read_biases(const MaybeTensor& channel, const MaybeTensor& sample, int64_t batch,
+                     int64_t channels) {
+    const bool shared = !sample || sample->size(0) == 1;
+    return {read(channel, {channels}), read(sample, {shared ? 1 : batch, channels, 1, 1}),
+            shared ? 0 : channels};
+  }
+
+  // Valid once everything has been read.
+  int pack() const { return pack_; }
+
+  at::Tensor make(at::IntArrayRef sizes) const { return at::empty(sizes, options_); }
+  at::Tensor make(at::IntArrayRef sizes, at::ScalarType dtype) const {
+    return at::empty(sizes, options_.dtype(dtype));
+  }
+
+  template <class Kernel>
+  void launch(const Kernel& kernel) const {
+    driver_->launch(options_.device(), {element_, kernel});
+  }
+
+ private:
+  at::TensorOptions options_;
+  Driver* driver_;
+  int pack_;
+  Element element_ = Element::kFloat32;
+  c10::SmallVector<at::Tensor, 6> held_;
+};
+
+at::Tensor channels_to_back(const at::Tensor& image) { return image.movedim(1, -1); }
+at::Tensor channels_to_front(const at::Tensor& pixels) { return pixels.movedim(-1, 1); }
+
+// `Kernel` turns a 3x3 weight into one with `filters` filters of `side` x `side`.
+template <class Kernel>
+at::Tensor rearrange(const at::Tensor& weight, int64_t filters, int64_t side) {
+  const int64_t channels = weight.size(1);
+  Operands operands(weight, channels);
+  const void* source = operands.read(weight, {weight.size(0), channels, 3, 3});
+  const at::Tensor output = operands.make({filters, side, side, channels});
+  const Tiling tiling = Tiling::of(1, weight.size(0), channels, operands.pack(), 4096, 1);
+  operands.launch(Kernel{{tiling}, source, output.mutable_data_ptr()});
+  return channels_to_front(output);
 }
-const std::filesystem::path kLibrary = find_library();
 
-Backend* load_for(c10::Device device) {
-  TORCH_CHECK(std::string_view(POLYTRACE_WHY_NO_CUDA).empty(),
-              "polytrace was built without CUDA, since " POLYTRACE_WHY_NO_CUDA);
-  void* library = dlopen(kLibrary.c_str(), RTLD_NOW | RTLD_LOCAL);
-  TORCH_CHECK(library != nullptr, dlerror());
-  void* entry = dlsym(library, "polytrace_cuda_backend");
-  TORCH_CHECK(entry != nullptr, dlerror());
-  Backend* backend = reinterpret_cast<decltype(&polytrace_cuda_backend)>(entry)();
-  backend->check(device);
-  return backend;
+at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight, at::IntArrayRef stride,
+                    at::IntArrayRef padding) {
+  const bool transposes = weight.size(2) == 3 && weight.size(3) == 3 && weight.is_contiguous();
+  return at::conv2d(input.contiguous(at::MemoryFormat::ChannelsLast),
+                    transposes ? rearrange<TransposeFilters>(weight, weight.size(0), 3) : weight,
+                    {}, stride, padding);
+}
+
+// A 1x1 convolution as a matrix product, which adds its bias for free.
+at::Tensor mix_channels(const at::Tensor& input, const at::Tensor& weight,
+                        const MaybeTensor& bias) {
+  return channels_to_front(
+      at::linear(channels_to_back(input).contiguous(), weight.flatten(1), bias));
+}
+
+at::Tensor upsample_convolve(const at::Tensor& input, const at::Tensor& weight,
+                             const MaybeTensor& bias) {
+  const int64_t batch = input.size(0);
+  const int64_t filters = weight.size(0);
+  const int64_t height = 2 * input.size(2);
+  const int64_t width = 2 * input.size(3);
+  Operands operands(input, filters);
+  const void* parities = operands.read(channels_to_back(
+      convolve(input, rearrange<FoldFilters>(weight, 4 * filters, 2), {1, 1}, {1, 1})));
+  const void* shift = operands.read(bias, {filters});
+  const at::Tensor output = operands.make({batch, height, width, filters});
+  const Tiling tiling = Tiling::of(batch * height, width, filters, operands.pack());
+  operands.launch(Interleave{{tiling}, height, parities, shift, output.mutable_data_ptr()});
+  return channels_to_front(output);
+}
+
+at::Tensor add_biases(const at::Tensor& input, const MaybeTensor& bias,
+                      const MaybeTensor& sample_bias, const MaybeTensor& residual) {
+  if (!bias && !sample_bias && !residual) return input;
+  const at::Tensor pixels = channels_to_back(input);
+  const int64_t batch = input.size(0);
+  const int64_t channels = input.size(1);
+  Operands operands(input, channels);
+  const void* source = operands.read(pixels);
+  const Biases biases = operands.read_biases(bias, sample_bias, batch, channels);
+  const void* other =
+      residual ? operands.read(channels_to_back(*residual), pixels.sizes()) : nullptr;
+  const at::Tensor output = operands.make(pixels.sizes());
+  const Tiling tiling =
+      Tiling::of(batch, input.numel() / batch / channels, channels, operands.pack());
+  operands.launch(AddBiases{{tiling}, source, biases, other, output.mutable_data_ptr()});
+  return channels_to_front(output);
+}
+
+// cuDNN would add the bias in a sweep of its own anyway, so that sweep adds the rest too.
+at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias,
+                  at::IntArrayRef stride, at::IntArrayRef padding, const MaybeTensor& /*affine*/,
+                  bool /*silu*/, at::IntArrayRef upsampled, const MaybeTensor& sample_bias,
+                  const MaybeTensor& residual) {
+  if (!upsampled.empty())
+    return add_biases(upsample_convolve(input, weight, bias), {}, sample_bias, residual);
+  if (weight.size(2) * weight.size(3) == 1 && stride.equals({1, 1}) && padding.equals({0, 0, 0, 0}))
+    return add_biases(mix_channels(input, weight, bias), {}, sample_bias, residual);
+  return add_biases(convolve(input, weight, stride, {padding[0], padding[2]}), bias, sample_bias,
+                    residual);
+}
+
+bool supports_conv2d(const ir::Program& program, const ir::Node& conv) {
+  // With fewer, moving the larger filters would take longer than the products that are saved.
+  constexpr int64_t kLeastPixels = 256;
+  const auto ints = [&](const char* name) { return conv[name].constant.toDimVector(); };
+  const at::DimVector padding = ints("padding");
+  if (!conv["affine"].is_none() || padding[0] != padding[1] || padding[2] != padding[3])
+    return false;
+  if (ints("upsampled").empty()) return true;
+  // Only to 2n, where the padding needs no care. See filters.h.
+  const auto& small = program[conv["input"]].sizes;
+  const auto& weight = program[conv["weight"]].sizes;
+  return ints("upsampled") == at::DimVector{2 * small[2], 2 * small[3]} && weight[2] == 3 &&
+         weight[3] == 3 && ints("stride") == at::DimVector{1, 1} &&
+         padding == at::DimVector{1, 1, 1, 1} && small[0] * small[2] * small[3] >= kLeastPixels;
+}
+
+// Around a 3D convolution, which stays as it is, channels-last would cost two transpositions.
+bool supports_group_norm(const ir::Program& program, const ir::Node& norm) {
+  return program[norm["input"]].rank() <= 4;
+}
+
+at::Tensor group_norm(const at::Tensor& input, int64_t groups, const MaybeTensor& weight,
+                      const MaybeTensor& shift, double eps, bool silu, const MaybeTensor& bias,
+                      const MaybeTensor& sample_bias) {
+  const at::Tensor pixels = channels_to_back(input);
+  const int64_t batch = input.size(0);
+  const int64_t channels = input.size(1);
+  Operands operands(input, channels);
+  TORCH_CHECK(groups > 0 && channels % groups == 0, "polytrace: ", channels,
+              " channels do not divide into ", groups, " groups");
+  const int64_t rows = input.numel() / batch / channels;
+  const void* source = operands.read(pixels);
+  const Biases biases = operands.read_biases(bias, sample_bias, batch, channels);
+  const void* scales = operands.read(weight, {channels});
+  const void* shifts = operands.read(shift, {channels});
+
+  // Fewer and longer chunks, since a single block joins all those of a group.
+  const Tiling coarse = Tiling::of(batch, rows, channels, operands.pack(), 512, 8);
+  const at::Tensor moments = operands.make({batch, coarse.chunks, 2, channels}, at::kFloat);
+  const at::Tensor affine = operands.make({batch, 2, channels}, at::kFloat);
+  const at::Tensor output = operands.make(pixels.sizes());
+  operands.launch(ChannelMoments{coarse, source, moments.mutable_data_ptr<float>()});
+  operands.launch(GroupAffine{coarse, groups, moments.const_data_ptr<float>(), biases, scales,
+                              shifts, static_cast<float>(eps), affine.mutable_data_ptr<float>()});
+  const Tiling fine = Tiling::of(batch, rows, channels, operands.pack());
+  operands.launch(
+      ApplyAffine{{fine}, source, affine.const_data_ptr<float>(), silu, output.mutable_data_ptr()});
+  return channels_to_front(output);
+}
+
+// Returns `input + residual`, or nothing without a residual, and then the norm.
+std::tuple<at::Tensor, at::Tensor> add_layer_norm(const at::Tensor& input,
+                                                  const MaybeTensor& residual,
+                                                  const MaybeTensor& weight,
+                                                  const MaybeTensor& shift, double eps) {
+  const int64_t width = input.size(-1);
+  Operands operands(input, width);
+  const void* source = operands.read(input);
+  const void* other = operands.read(residual, input.sizes());
+  const void* scales = operands.read(weight, {width});
+  const void* shifts = operands.read(shift, {width});
+  const at::Tensor sum = other != nullptr ? operands.make(input.sizes()) : at::Tensor();
+  const at::Tensor output = operands.make(input.sizes());
+  const RowTiling tiling{input.numel() / width, width, operands.pack()};
+  operands.launch(LayerNorm{tiling, source, other, scales, shifts, static_cast<float>(eps),
+                            sum.defined() ? sum.mutable_data_ptr() : nullptr,
+                            output.mutable_data_ptr()});
+  return {sum, output};
+}
+
+at::Tensor layer_norm(const at::Tensor& input, const MaybeTensor& weight, const MaybeTensor& shift,
+                      double eps) {
+  return std::get<1>(add_layer_norm(input, {}, weight, shift, eps));
+}
+
+at::Tensor geglu(const at::Tensor& input) {
+  TORCH_CHECK(input.size(-1) % 2 == 0, "polytrace: cannot halve the rows of ", input.sizes());
+  at::DimVector sizes(input.sizes());
+  const int64_t width = sizes.back() /= 2;
+  Operands operands(input, width);
+  const void* source = operands.read(input);
+  at::Tensor output = operands.make(sizes);
+  const Tiling tiling = Tiling::of(1, output.numel() / width, width, operands.pack());
+  operands.launch(Geglu{{tiling}, source, output.mutable_data_ptr()});
+  return output;
+}
+
+std::pair<at::Tensor, at::Tensor> quantize_rows(const at::Tensor& matrix) {
+  Operands operands(matrix, matrix.size(1));
+  const void* source = operands.read(matrix);
+  const at::Tensor scales = operands.make({matrix.size(0), 1}, at::kFloat);
+  const at::Tensor output = operands.make(matrix.sizes(), at::kFloat8_e4m3fn);
+  const RowTiling tiling{matrix.size(0), matrix.size(1), operands.pack()};
+  operands.launch(
+      QuantizeRows{tiling, source, scales.mutable_data_ptr<float>(), output.mutable_data_ptr()});
+  return {output, scales};
+}
+
+at::Tensor fp8_linear(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias,
+                      std::optional<at::ScalarType> dtype) {
+  return ops::fp8_product(quantize_rows, input, weight, bias, dtype.value_or(input.scalar_type()));
 }
 
 }  // namespace
 
-Backend* backend_for(c10::Device device) {
-  if (!device.is_cuda()) return device.is_cpu() ? cpu_backend.load() : nullptr;
-  static std::mutex mutex;
-  static std::map<c10::DeviceIndex, Backend*> known;
-  const std::scoped_lock lock(mutex);
-  const auto [entry, is_new] = known.emplace(device.index(), nullptr);
-  try {
-    if (is_new) entry->second = load_for(device);
-  } catch (const c10::Error& error) {
-    log::warn(c10::str("fast_cuda has no effect on ", device, ": ", error.msg()));
-  }
-  return entry->second;
+const ops::Backend& backend() {
+  using ops::kernel;
+  // Never destroyed, since plans that hold its kernels may outlive any static object.
+  static const auto* const instance = new ops::Backend(
+      "cuda", {at::kHalf, at::kBFloat16, at::kFloat}, /*rows_to_repay_joining=*/2,
+      {kernel("polytrace::add_layer_norm", &add_layer_norm),
+       kernel("polytrace::conv2d", &conv2d, supports_conv2d),
+       kernel("polytrace::fp8_linear", &fp8_linear), kernel("polytrace::geglu", &geglu),
+       kernel("polytrace::group_norm", &group_norm, supports_group_norm),
+       kernel("polytrace::layer_norm", &layer_norm)});
+  return *instance;
 }
-
-void serve_cpu_with(Backend* backend) { cpu_backend = backend; }
 
 }  // namespace polytrace::cuda

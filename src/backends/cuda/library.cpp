@@ -1,4 +1,4 @@
-// The backend itself, on CUDA's runtime and PyTorch's caching allocator.
+// The driver itself, on CUDA's runtime and PyTorch's caching allocator.
 //
 // at::cuda::CUDAGraph is not used. In PyTorch 2.11 it puts the default generator into a capturing
 // state, in which other threads cannot draw numbers and which outlasts a failed capture.
@@ -12,8 +12,8 @@
 #include <map>
 #include <mutex>
 
-#include "backends/cuda/backend.h"
 #include "backends/cuda/device.h"
+#include "backends/cuda/driver.h"
 
 namespace polytrace::cuda {
 namespace {
@@ -159,7 +159,7 @@ class CudaPool final : public Pool {
   Event last_turn_;
 };
 
-class CudaBackend final : public Backend {
+class CudaDriver final : public Driver {
  public:
   void check(c10::Device device) override {
     const c10::cuda::CUDAGuard on_device(device);
@@ -188,7 +188,7 @@ class CudaBackend final : public Backend {
 }  // namespace
 }  // namespace polytrace::cuda
 
-polytrace::cuda::Backend* polytrace_cuda_backend() {
-  static auto* const backend = new polytrace::cuda::CudaBackend;
-  return backend;
+polytrace::cuda::Driver* polytrace_cuda_driver() {
+  static auto* const driver = new polytrace::cuda::CudaDriver;
+  return driver;
 }

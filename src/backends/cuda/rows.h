@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backends/cuda/packs.h"
+#include "ops/fp8_scale.h"
 
 namespace polytrace::cuda {
 
@@ -61,10 +62,6 @@ struct LayerNorm {
   }
 };
 
-// A row's scale is its largest magnitude, or else kLeastMagnitude, times kScalePerMagnitude.
-inline constexpr float kScalePerMagnitude = 1.0F / 448;  // 448 is the largest float8_e4m3fn
-inline constexpr float kLeastMagnitude = 1e-30F;
-
 // Divides each row by its scale and rounds it to float8_e4m3fn.
 struct QuantizeRows {
   static constexpr int kPhases = 2;
@@ -81,11 +78,11 @@ struct QuantizeRows {
   POLYTRACE_DEVICE void run(int phase, const Thread& thread) const {
     const RowTiling::Share share = tiling.share_of(thread);
     if (share.row >= tiling.rows) return;
-    float largest = kLeastMagnitude;
+    float largest = ops::kLeastMagnitude;
     for (int lane = 0; phase == 1 && lane < RowTiling::kLanes; ++lane) {
       largest = fmaxf(largest, thread.shared[share.leader + lane]);
     }
-    const float scale = largest * kScalePerMagnitude;
+    const float scale = largest * ops::kScalePerMagnitude;
     for (int64_t column = share.first; column < tiling.width; column += share.step) {
       Floats<N> values = load<T, N>(input, share.start + column);
       POLYTRACE_UNROLL

@@ -17,6 +17,13 @@ TEST_F(Settings, ConfirmWatchesEachNewSizeOnce) {
   EXPECT_TRUE(counted(fast, {.replays = 2, .confirmations = 1, .recordings = 1}));
 }
 
+TEST_F(Settings, ExplainPrintsPlansOnRequest) {
+  const auto fast = wrap(probe);
+  expect_like_eager(fast, probe);
+  EXPECT_THAT(fast.explain(), Not(HasSubstr("@cpu")));
+  EXPECT_THAT(fast.explain({.plans = true}), HasSubstr("polytrace::conv2d@cpu(v0, w0, bias=w1"));
+}
+
 TEST_F(Settings, StrictThrowsInPlaceOfFallingBack) {
   expect_like_eager(wrap(probe, {.strict = true}), probe);
   const auto fast =

@@ -1,9 +1,9 @@
-// A CUDA backend for CPU tensors. Its graphs, like real ones, reuse their arguments and results.
+// A CUDA driver for CPU tensors. Its graphs, like real ones, reuse their arguments and results.
 #include <atomic>
 #include <cstring>
 #include <utility>
 
-#include "backends/cuda/backend.h"
+#include "backends/cuda/driver.h"
 #include "tests/cpp/cuda/machine.h"
 
 // Shared with the tests through ctypes.
@@ -78,7 +78,7 @@ class FakePool final : public Pool {
   bool in_turn_ = false;
 };
 
-class Emulator final : public Backend {
+class Emulator final : public Driver {
  public:
   void check(c10::Device /*device*/) override {}
   void launch(c10::Device /*device*/, const Launch& launch) override { start(launch, Machine{}); }

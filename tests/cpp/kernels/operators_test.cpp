@@ -1,6 +1,5 @@
 #include "backends/cpu/operators.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/layer_norm.h>
@@ -208,34 +207,6 @@ TEST(Operators, SeeAWeightThatChanged) {
   const at::Tensor before = linear(input, weight, {}, {});
   weight.mul_(2);
   EXPECT_TRUE(linear(input, weight, {}, {}).equal(before * 2));
-}
-
-TEST(Operators, AreCalledThroughTheDispatcher) {
-  register_operators();
-  register_operators();
-  const auto call = [](const char* name, torch::jit::Stack stack) {
-    c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
-    return stack.at(0).toTensor();
-  };
-  const at::Tensor x = at::randn({1, 4, 4, 4});
-  const at::Tensor row = at::randn({4});
-  const at::Tensor matrix = at::randn({4, 4});
-  const at::Tensor weight = at::randn({4, 4, 3, 3});
-  const at::Tensor affine = group_norm_affine(x, 2, row, {}, kEps);
-  const std::vector<int64_t> stride{2, 2};
-  const std::vector<int64_t> padding{0, 1, 0, 1};
-  const std::vector<int64_t> upsampled{8, 8};
-  const c10::IValue none;
-  EXPECT_TRUE(call("polytrace::group_norm_affine", {x, 2, row, none, kEps}).equal(affine));
-  EXPECT_TRUE(
-      call("polytrace::apply_affine", {x, affine, true}).equal(apply_affine(x, affine, true)));
-  EXPECT_TRUE(
-      call("polytrace::conv2d", {x, weight, row, stride, padding, affine, true, upsampled, none, x})
-          .equal(conv2d(x, weight, row, stride, padding, affine, true, upsampled, {}, x)));
-  EXPECT_TRUE(call("polytrace::linear", {x, matrix, row, x}).equal(linear(x, matrix, row, x)));
-  EXPECT_TRUE(call("polytrace::geglu", {x}).equal(geglu(x)));
-  EXPECT_TRUE(
-      call("polytrace::layer_norm", {x, none, row, kEps}).equal(layer_norm(x, {}, row, kEps)));
 }
 
 TEST(Operators, NameWhatTheyRefuse) {

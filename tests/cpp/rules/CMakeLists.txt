@@ -1,4 +1,4 @@
 polytrace_test(
   rules_test
   SOURCES cases.cpp rules_test.cpp
-  LIBRARIES polytrace_rules)
+  LIBRARIES polytrace_ir)

@@ -1,6 +1,8 @@
-// Each shape rule against the real operation, called through the dispatcher.
-#include <ATen/core/dispatch/Dispatcher.h>
+// Each shape rule, and each claim that layout makes no difference, against the real operation,
+// called through the dispatcher.
+#include <ATen/Context.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
 #include <gtest/gtest.h>
 
@@ -9,24 +11,19 @@
 #include <sstream>
 
 #include "cases.h"
+#include "ir/program.h"
 #include "rules/shape_rules.h"
 
 namespace polytrace::rules::testing {
 namespace {
 
 using guards::Expr;
+using ir::find_operator;
 using Sizes = std::vector<int64_t>;
 
 std::vector<std::string> words(const std::string& text) {
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
-}
-
-c10::OperatorHandle find_operator(const std::string& name) {
-  const size_t dot = name.find('.');
-  const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-  return c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name.substr(0, dot)).c_str(),
-                                                        overload.c_str());
 }
 
 Sizes evaluate(const Shape& shape, const Sizes& sizes) {
@@ -118,6 +115,8 @@ class Invocation {
     }
     return results;
   }
+
+  const torch::jit::Stack& stack() const { return stack_; }
 
   std::vector<SymbolicArgument> arguments;
   std::vector<guards::Number> signature;  // Every size and number that the call depends on.
@@ -228,11 +227,25 @@ void check(const std::string& name, const Case& one) {
   EXPECT_EQ(guarded, one.expect == Expect::Guards);
 }
 
-TEST(ShapeRules, MatchTheRealOperationsAtOtherSizes) {
+// The rules without a case of their own must be for operators that work element by element.
+void for_each_case(const std::function<void(const std::string&, const Case&)>& visit) {
+  std::set<std::string> covered;
   for (const Case& one : cases()) {
-    for (const std::string& name : words(one.operators)) check(name, one);
+    for (const std::string& name : words(one.operators)) visit(*covered.insert(name).first, one);
+  }
+  for (const c10::OperatorName& full_name : operators_with_rules()) {
+    // The gather needs several ranks, which the Python tests start.
+    if (!full_name.name.starts_with("aten::")) continue;
+    const std::string name = c10::toString(full_name).substr(std::string_view("aten::").size());
+    if (covered.contains(name)) continue;
+    const Case of_floats = pointwise_case(name, Holds::Floats);
+    const bool takes_floats =
+        Invocation(find_operator(name), of_floats, Sizes(kSymbols, 2)).run().has_value();
+    visit(name, takes_floats ? of_floats : pointwise_case(name, Holds::Indices));
   }
 }
+
+TEST(ShapeRules, MatchTheRealOperationsAtOtherSizes) { for_each_case(check); }
 
 TEST(ShapeRules, CasesNameRealArguments) {
   for (const Case& one : cases()) {
@@ -243,23 +256,6 @@ TEST(ShapeRules, CasesNameRealArguments) {
       EXPECT_TRUE(std::ranges::any_of(words(one.operators), takes_it))
           << one.operators << ": " << option.first;
     }
-  }
-}
-
-TEST(ShapeRules, EveryOtherRuleNamesARealOperationThatWorksElementByElement) {
-  std::set<std::string> covered;
-  for (const Case& one : cases()) {
-    for (const std::string& name : words(one.operators)) covered.insert(name);
-  }
-  for (const c10::OperatorName& full_name : operators_with_rules()) {
-    // The gather needs several ranks, which the Python tests start.
-    if (!full_name.name.starts_with("aten::")) continue;
-    const std::string name = c10::toString(full_name).substr(std::string_view("aten::").size());
-    if (covered.contains(name)) continue;
-    const Case of_floats = pointwise_case(name, Holds::Floats);
-    const bool takes_floats =
-        Invocation(find_operator(name), of_floats, Sizes(kSymbols, 2)).run().has_value();
-    check(name, takes_floats ? of_floats : pointwise_case(name, Holds::Indices));
   }
 }
 
@@ -296,22 +292,120 @@ TEST(ShapeRules, GiveShortFormulas) {
   EXPECT_EQ(describe({"add.Tensor", {{h}, {w}}}, {1, 8}), (Texts{"w", "if h == 1"}));
 }
 
-TEST(IgnoresLayout, IsFalseForRandomReinterpretingAndUnknownOperations) {
-  for (const std::string& name : words("conv2d view add_.Tensor scaled_dot_product_attention")) {
-    EXPECT_TRUE(ignores_layout(find_operator(name).schema())) << name;
+// Few distinct values, so that a choice among ties shows too.
+at::Tensor scrambled(const at::Tensor& tensor) {
+  return tensor.is_floating_point() ? at::randint(1, 5, tensor.sizes(), tensor.options()) : tensor;
+}
+
+template <class Change>
+torch::jit::Stack with_tensors(torch::jit::Stack stack, const Change& change) {
+  for (c10::IValue& value : stack) {
+    if (value.isTensor()) value = change(value.toTensor());
+    if (!value.isTensorList()) continue;
+    std::vector<at::Tensor> list = value.toTensorVector();
+    std::ranges::transform(list, list.begin(), change);
+    value = list;
   }
-  for (const std::string& name : words("view_as_real view.dtype as_strided fft_rfft add.out")) {
-    EXPECT_FALSE(ignores_layout(find_operator(name).schema())) << name;
+  return stack;
+}
+
+bool may_get_another_layout(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  ir::Program program;
+  ir::Node node{op};
+  for (const c10::IValue& value : stack) {
+    node.arguments.push_back(value.isTensor() ? ir::Argument::of_value(program.add_value(
+                                                    ir::Metadata::of(value.toTensor())))
+                                              : ir::Argument::of_constant(value));
   }
-  for (const c10::OperatorName& name : operators_with_rules()) {
-    if (!name.name.starts_with("aten::")) continue;
-    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
-                                                                   name.overload_name.c_str());
-    // Attention drops out of its own weights, whose layout is not that of an argument.
-    if (op.hasTag(at::Tag::nondeterministic_seeded) &&
-        name.name != "aten::scaled_dot_product_attention") {
-      EXPECT_FALSE(ignores_layout(op.schema())) << name;
+  return (ir::traits_of(program, node) & ir::kIgnoresLayout) != 0;
+}
+
+// Returns whether the call may get other layouts, under which it must give the same values.
+bool check_layouts(const c10::OperatorHandle& op, const torch::jit::Stack& given) {
+  const torch::jit::Stack stack = with_tensors(given, scrambled);
+  const std::string& name = op.operator_name().name;
+  if (!may_get_another_layout(op, stack) || name.find("empty") != name.npos) return false;
+  const auto results_in = [&](int64_t innermost) {
+    torch::jit::Stack laid_out = with_tensors(stack, [&](const at::Tensor& tensor) {
+      if (tensor.dim() < 2) return tensor.clone();
+      return tensor.movedim(innermost, -1)
+          .clone(at::MemoryFormat::Contiguous)
+          .movedim(-1, innermost);
+    });
+    op.callBoxed(laid_out);
+    std::vector<at::Tensor> results;
+    for (const c10::IValue& value : laid_out)
+      std::ranges::copy(ir::tensors_in(value), std::back_inserter(results));
+    return results;
+  };
+  const auto is_close = [](const at::Tensor& a, const at::Tensor& b) {
+    return a.allclose(b, 1e-4, 1e-4, /*equal_nan=*/true);
+  };
+  const std::vector<at::Tensor> want = results_in(-1);
+  for (const int64_t innermost : {0, 1}) {
+    // A plan reshapes where the model viewed.
+    if (name.find("view") != name.npos) continue;
+    EXPECT_TRUE(std::ranges::equal(results_in(innermost), want, is_close))
+        << op.operator_name() << " of " << (want.empty() ? at::IntArrayRef() : want[0].sizes());
+  }
+  return true;
+}
+
+TEST(Layouts, MakeNoDifferenceToAnOperatorThatMayGetAnother) {
+  at::manual_seed(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
+  int checked = 0;
+  for_each_case([&](const std::string& name, const Case& one) {
+    const c10::OperatorHandle op = find_operator(name);
+    for (int attempt = 0, examples = 0; attempt < 400 && examples < 6; ++attempt) {
+      const Sizes sizes = draw_sizes(random, {});
+      if (!Invocation(op, one, sizes).run()) continue;
+      ++examples;
+      checked += static_cast<int>(check_layouts(op, Invocation(op, one, sizes).stack()));
     }
+  });
+  EXPECT_GT(checked, 2000);
+}
+
+TEST(Layouts, MakeNoDifferenceToResamplingUnlessItsFactorIsAFraction) {
+  at::manual_seed(0);
+  for (const c10::OperatorName& name : operators_with_rules()) {
+    if (name.name.find("upsample") == name.name.npos || name.overload_name != "vec") continue;
+    const c10::OperatorHandle op = ir::find_operator(c10::toString(name));
+    const int axes = name.name[name.name.find_first_of("123")] - '0';
+    const auto call = [&](int64_t side, c10::IValue size, c10::IValue factors,
+                          at::ScalarType type) {
+      Sizes sizes{1, 8, 2, 2, 2};
+      sizes.resize(2 + axes);
+      sizes.back() = side;
+      torch::jit::Stack stack{at::zeros(sizes, type), std::move(size), std::move(factors)};
+      if (op.schema().arguments().size() == 4) stack.insert(stack.end() - 1, false);
+      return check_layouts(op, stack);
+    };
+    for (const int64_t side : {3, 14, 26, 64, 97}) {
+      for (const double factor : {1.0, 2.0, 3.0, 7.0, 0.7, 1.01, 2.01}) {
+        EXPECT_EQ(call(side, {}, std::vector(axes, factor), at::kFloat),
+                  factor == std::floor(factor));
+      }
+      for (int64_t target = 1; target < 200; target += 3) {
+        Sizes size(axes, 3);
+        size.back() = target;
+        for (const auto type : {at::kFloat, at::kDouble}) call(side, size, {}, type);
+      }
+    }
+  }
+}
+
+TEST(Layouts, StayForRandomReinterpretingAndUnknownOperations) {
+  const auto is_free = [](const std::string& name) {
+    const c10::OperatorHandle op = find_operator(name);
+    return may_get_another_layout(op, torch::jit::Stack(op.schema().arguments().size()));
+  };
+  for (const std::string& name : words("conv2d view add_.Tensor scaled_dot_product_attention"))
+    EXPECT_TRUE(is_free(name)) << name;
+  for (const std::string& name :
+       words("view_as_real view.dtype as_strided fft_rfft add.out dropout rand_like normal_")) {
+    EXPECT_FALSE(is_free(name)) << name;
   }
 }
 

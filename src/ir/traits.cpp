@@ -1,0 +1,136 @@
+#include "ir/traits.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+#include <unordered_map>
+
+#include "ir/program.h"
+#include "rules/shape_rules.h"
+
+namespace polytrace::ir {
+namespace {
+
+constexpr Traits kPlain = kIgnoresLayout | kCapturable;
+
+// What the schema, PyTorch's tags and the shape rules do not tell. A name without an overload
+// stands for all of them and for the form that works in place. The default namespace is `aten`.
+struct Row {
+  Traits gains;
+  Traits loses;
+  const char* operators;
+};
+
+constexpr auto kTable = std::to_array<Row>({
+    {kPlain | kFused, kBarrier,
+     "polytrace::add_layer_norm polytrace::attention polytrace::conv2d polytrace::fp8_linear "
+     "polytrace::geglu polytrace::group_norm polytrace::group_norm_affine polytrace::layer_norm "
+     "polytrace::linear polytrace::all_gather_and_add"},
+    {kPlain, kBarrier, "polytrace::dense_rows"},
+    {kCommunicates | kIgnoresLayout | kElementwise, kBarrier | kCapturable,
+     "polytrace::all_gather polytrace::all_gather_and_add polytrace::compare_ranks"},
+    // These reinterpret memory. `as_strided` may also read beyond what a capture copies in.
+    {0, kIgnoresLayout, "view_as_real view_as_complex view.dtype empty_strided new_empty_strided"},
+    {0, kPlain, "as_strided"},
+    // Its dropout acts on weights of its own.
+    {kIgnoresLayout, 0, "scaled_dot_product_attention"},
+    {kElementwise | kNeverFails, 0, "to _to_copy type_as contiguous clone reshape flatten"},
+    {kElementwise, 0,
+     "cat stack repeat pad constant_pad_nd copy where rsub clamp upsample_nearest2d max_pool2d"},
+    {kSteep, 0,
+     "reciprocal log log2 log10 logit sqrt rsqrt pow sign sgn round floor ceil trunc frac fmod "
+     "remainder floor_divide heaviside atan2 threshold eq ne lt le gt ge"},
+    {kSteepInDivisor, 0, "div divide true_divide"},
+    {kCommutes, 0, "add.Tensor mul.Tensor multiply.Tensor"},
+    {kReadsMetadata, 0,
+     "can_cast promote_types result_type is_same_size size sym_size numel sym_numel dim is_complex "
+     "is_floating_point is_signed is_conj is_neg is_inference is_distributed"},
+});
+
+bool is_aten(const c10::OperatorHandle& op) {
+  return op.operator_name().name.starts_with("aten::");
+}
+
+Traits look_up(const c10::OperatorHandle& op) {
+  static const auto* const rows = [] {
+    auto* by_name = new std::unordered_multimap<std::string, const Row*>();
+    for (const Row& row : kTable) {
+      std::istringstream names(row.operators);
+      for (std::string name; names >> name;)
+        by_name->emplace(name.find("::") == std::string::npos ? "aten::" + name : name, &row);
+    }
+    return by_name;
+  }();
+  Traits traits = is_aten(op) ? 0 : kBarrier;
+  if (rules::has_rule(op.schema())) traits |= kPlain;
+  // Numbers are drawn in the order of memory.
+  if (op.hasTag(at::Tag::nondeterministic_seeded)) traits = (traits | kDraws) & ~kIgnoresLayout;
+  if (op.hasTag(at::Tag::pointwise)) traits |= kElementwise;
+
+  std::string bare = op.operator_name().name;
+  if (bare.ends_with('_')) bare.pop_back();
+  for (const std::string& name : {bare, name_of(op)}) {
+    for (auto [row, end] = rows->equal_range(name); row != end; ++row)
+      traits = (traits | row->second->gains) & ~row->second->loses;
+  }
+  return traits;
+}
+
+Traits traits_of_operator(const c10::OperatorHandle& op) {
+  // Others' operators come and go, so their handles may be reused.
+  if (!is_aten(op)) return look_up(op);
+  thread_local std::unordered_map<c10::OperatorHandle, Traits> known;
+  const auto [entry, is_new] = known.try_emplace(op);
+  if (is_new) entry->second = look_up(op);
+  return entry->second;
+}
+
+bool is_whole(const c10::IValue& factor) {
+  if (factor.isList()) return std::ranges::all_of(factor.toListRef(), is_whole);
+  return !factor.isDouble() || factor.toDouble() == std::floor(factor.toDouble());
+}
+
+// PyTorch's kernels for the two layouts find a pixel's source in different ways: one of them takes
+// a short cut where a fractional factor happens to keep or double a side, and is float32
+// throughout.
+bool resamples_by_layout(const Program& program, const Node& node) {
+  if (node.op.operator_name().name.find("upsample_") == std::string::npos) return false;
+  return program[node.arguments[0]].dtype == at::kDouble ||
+         !std::ranges::all_of(node.arguments, is_whole, &Argument::constant);
+}
+
+}  // namespace
+
+Traits traits_of(const Program& program, const Node& node) {
+  Traits traits = traits_of_operator(node.op);
+  const auto has = [&](std::string_view name, double number) {
+    const Argument* argument = node.find(name);
+    return argument != nullptr && argument->is(number);
+  };
+  if ((traits & kDraws) != 0 && (has("train", 0) || has("dropout_p", 0))) traits &= ~kDraws;
+  if ((traits & kCommutes) != 0 && node.find("alpha") != nullptr && !has("alpha", 1))
+    traits &= ~kCommutes;
+  if (const Argument* exponent = (traits & kSteep) != 0 ? node.find("exponent") : nullptr) {
+    if (exponent->number().value_or(0) >= 1) traits &= ~kSteep;
+  }
+  // A copy that is still on its way must not be read to give it other strides.
+  if ((traits & kIgnoresLayout) != 0 &&
+      (has("non_blocking", 1) || resamples_by_layout(program, node))) {
+    traits &= ~kIgnoresLayout;
+  }
+  return traits;
+}
+
+bool writes(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments, size_t index) {
+  const c10::FunctionSchema& schema = op.schema();
+  const c10::Argument& formal = schema.arguments()[index];
+  if (formal.alias_info() != nullptr && formal.alias_info()->isWrite()) return true;
+  // Such a schema was inferred from a function's type, and promises nothing.
+  if (!is_aten(op) && schema.aliasAnalysis() == c10::AliasAnalysisKind::CONSERVATIVE) return true;
+  // The schemas of batch and instance normalization do not admit to writing the running statistics.
+  if (!formal.name().starts_with("running_")) return false;
+  const auto training = schema.argumentIndexWithName("training");
+  return !training || !arguments[*training].isBool() || arguments[*training].toBool();
+}
+
+}  // namespace polytrace::ir

@@ -1,0 +1,44 @@
+// What an operator is, beyond its schema.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <cstdint>
+#include <span>
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace polytrace::ir {
+
+struct Node;
+struct Program;
+
+// Traits are sets of these.
+enum Trait : uint16_t {
+  kDraws = 1 << 0,          // random numbers
+  kCommunicates = 1 << 1,   // with other ranks, and so runs exactly once for each call
+  kBarrier = 1 << 2,        // unknown, so it may do anything, and nothing crosses it
+  kIgnoresLayout = 1 << 3,  // gives the same values for any strides of its arguments
+  kCapturable = 1 << 4,     // only launches kernels, so a CUDA graph can hold it
+  kElementwise = 1 << 5,    // each result is made of single elements: no sum, no product of rows
+  kSteep = 1 << 6,          // a rounding error in an argument need not stay small
+  kSteepInDivisor = 1 << 7,
+  kNeverFails = 1 << 8,      // whatever the values, so it may be left out if nothing needs it
+  kCommutes = 1 << 9,        // in its first two arguments
+  kReadsMetadata = 1 << 10,  // and answers with something other than a tensor
+  kFused = 1 << 11,          // has a reference in ATen, and kernels in the backends
+};
+using Traits = uint16_t;
+
+// Those that keep their order among each other, and are never left out.
+inline constexpr Traits kEffects = kDraws | kCommunicates | kBarrier;
+
+// Of the node's operator with the node's arguments.
+Traits traits_of(const Program& program, const Node& node);
+
+// Whether the operation may write to its argument at `index`.
+bool writes(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments, size_t index);
+
+}  // namespace polytrace::ir

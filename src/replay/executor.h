@@ -1,0 +1,35 @@
+// Makes and runs the plans of one wrapped function, on whichever device they belong to.
+#pragma once
+
+#include <memory>
+
+#include "polytrace/options.h"
+#include "replay/capture_cache.h"
+#include "replay/plan.h"
+
+namespace polytrace::replay {
+
+struct Executable {
+  Plan plan;
+  std::vector<std::string> rewrites;
+  std::shared_ptr<CaptureCache::Slot> slot;  // null if the plan is never captured
+};
+
+class Executor {
+ public:
+  explicit Executor(const Options& options);
+
+  std::shared_ptr<const Executable> compile(ir::Program tape);
+  std::vector<c10::IValue> run(const Executable& executable, const Run& run);
+  // The model is about to allocate as eager does, on top of whatever replays have kept.
+  static void make_room();
+
+  // Empty unless there was a plan on a CUDA device.
+  std::string explain() const { return captures_.explain(); }
+
+ private:
+  const Options& options_;
+  CaptureCache captures_;
+};
+
+}  // namespace polytrace::replay

@@ -1,0 +1,75 @@
+#include "runtime/replayer.h"
+
+#include <algorithm>
+
+#include "log/log.h"
+#include "runtime/attempt.h"
+#include "trace/recorder.h"
+
+namespace polytrace::runtime {
+
+bool Replayer::from_binding() {
+  for (auto binding = cache_.binding(keys_.binding); binding; binding = binding->alternative) {
+    if (!binding->fits_weights()) {
+      cache_.forget(signature_.state);
+      found_weights_moved = true;
+      return false;
+    }
+    const auto executable = binding->executable(executor_);
+    try {
+      call_.detached(
+          [&] { outputs = executor_.run(*executable, {signature_.inputs, journal, &call_}); });
+    } catch (const replay::OtherAnswer&) {
+      journal.undo();
+      continue;
+    }
+    entry = binding->entry;
+    recipe = binding->recipe;
+    return true;
+  }
+  return false;
+}
+
+bool Replayer::on_guards() {
+  const std::vector<int64_t> sizes = signature_.inputs.sizes();
+  for (const auto& derivation : cache_.derivations(keys_.context, sizes)) {
+    // This run may fail and be made again, which one rank of a sharded model cannot do alone.
+    if (derivation->contradicted || derivation->tape.has(ir::kCommunicates) ||
+        !std::ranges::all_of(trace::cast_weights(derivation->tape), trace::owns_memory)) {
+      continue;
+    }
+    trace::Tape tape;
+    if (const auto failure =
+            attempt(call_, [&] { call_.detached([&] { tape = retape(*derivation, sizes); }); })) {
+      log::debug("the guards alone did not serve: " + failure->detail);
+      journal.undo();
+      continue;
+    }
+    cache_.touch(*derivation);
+    entry = cache_.add(derivation->entry);
+    recipe = derivation->recipe;
+    const auto branch_set = cache_.branch_set(keys_.branch_set, call_);
+    branch_set->add(derivation);
+    cache_.bind(keys_.binding, std::make_shared<Binding>(signature_.state, entry, std::move(tape),
+                                                         recipe, branch_set));
+    return true;
+  }
+  return false;
+}
+
+// The first run at a new size takes the graph's operations as they stand, and tapes them. That
+// tests the shape rules and gives eager's strides, from which the fast plan is made.
+trace::Tape Replayer::retape(const Derivation& derivation, std::span<const int64_t> sizes) {
+  const replay::Plan plan(instantiate(derivation.tape, derivation.general, sizes));
+  trace::Recorder recorder(signature_.inputs, call_);
+  outputs = plan.run({signature_.inputs, journal, &call_, &recorder});
+  trace::Tape tape = recorder.finish(outputs);
+  if (!same_program(tape, plan.program()) || !matches_prediction(tape, derivation.general, sizes))
+    throw replay::Diverged("a shape or a layout is not as foreseen");
+  // No model ran, so nothing was assigned to `.data`.
+  for (size_t i = 0; i < tape.nodes.size(); ++i)
+    tape.nodes[i].casts_weight = plan.program().nodes[i].casts_weight;
+  return tape;
+}
+
+}  // namespace polytrace::runtime

@@ -1,0 +1,36 @@
+// Serves one call without the model's code, if the cache can.
+#pragma once
+
+#include "replay/executor.h"
+#include "runtime/cache.h"
+#include "runtime/keys.h"
+
+namespace polytrace::runtime {
+
+class Replayer {
+ public:
+  Replayer(Cache& cache, replay::Executor& executor, Call& call, const Signature& signature,
+           const Keys& keys)
+      : cache_(cache), executor_(executor), call_(call), signature_(signature), keys_(keys) {}
+
+  // Each returns whether it has served the call.
+  bool from_binding();
+  bool on_guards();
+
+  std::shared_ptr<CachedSpecialization> entry;
+  Recipe recipe;
+  std::vector<c10::IValue> outputs;
+  replay::Journal journal;
+  bool found_weights_moved = false;
+
+ private:
+  trace::Tape retape(const Derivation& derivation, std::span<const int64_t> sizes);
+
+  Cache& cache_;
+  replay::Executor& executor_;
+  Call& call_;
+  const Signature& signature_;
+  const Keys& keys_;
+};
+
+}  // namespace polytrace::runtime
