@@ -330,7 +330,8 @@ bool check_layouts(const c10::OperatorHandle& op, const torch::jit::Stack& given
       if (tensor.dim() < 2) return tensor.clone();
       return tensor.movedim(innermost, -1)
           .clone(at::MemoryFormat::Contiguous)
-          .movedim(-1, innermost);
+          .movedim(-1, innermost)
+          .clone();
     });
     op.callBoxed(laid_out);
     std::vector<at::Tensor> results;
