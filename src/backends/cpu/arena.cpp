@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <memory>
 
 #include "backends/cpu/page_pool.h"
 #include "backends/cpu/scratch.h"
@@ -13,15 +15,16 @@
 namespace polytrace::cpu {
 namespace {
 
-size_t machine_bytes() {
-  static const size_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return bytes;
-}
+const size_t kMachineBytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
 
-// As large as the machine's memory, and never destroyed: tensors may be freed during exit.
-cpu::PagePool& pool() {
-  static auto* const instance = new PagePool(machine_bytes());
-  return *instance;
+// As large as the machine's memory, and never destroyed: tensors may be freed during exit. It is
+// made without the lock of a static's initialization, which a fork could leave held.
+PagePool& pool() {
+  static constinit std::atomic<PagePool*> instance = nullptr;
+  PagePool* known = instance;
+  if (known != nullptr) return *known;
+  auto fresh = std::make_unique<PagePool>(kMachineBytes);
+  return instance.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
 }
 
 }  // namespace
@@ -59,7 +62,7 @@ bool lives_in_arena(const at::Tensor& tensor) {
          pool().contains(tensor.storage().data());
 }
 
-void trim_arena(size_t kept_bytes) { pool().trim(std::min(kept_bytes, machine_bytes() / 16)); }
+void trim_arena(size_t kept_bytes) { pool().trim(std::min(kept_bytes, kMachineBytes / 16)); }
 
 size_t arena_resident_bytes() { return pool().resident_bytes(); }
 

@@ -1,15 +1,30 @@
 #include "backends/cpu/page_pool.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <mutex>
 
 #include "backends/cpu/integers.h"
 
 namespace polytrace::cpu {
+namespace {
+
+// One for all pools, since a handler for forks can be neither given an object nor removed.
+constinit std::mutex pools_mutex;
+
+// A child has only the thread that forked, so no other may hold the lock at that moment. Handlers
+// that are registered first lock last, which suits a lock that is taken under any other.
+__attribute__((constructor(101))) void lock_pools_across_forks() {
+  const auto unlock = [] { pools_mutex.unlock(); };
+  pthread_atfork([] { pools_mutex.lock(); }, unlock, unlock);
+}
+
+}  // namespace
 
 PagePool::PagePool(size_t capacity) {
   // One page more, so that the base can sit on a huge page's boundary.
@@ -32,7 +47,7 @@ PagePool::~PagePool() {
 void* PagePool::allocate(size_t bytes) {
   if (bytes >= capacity_) return nullptr;
   const size_t needed = kAlignment + round_up(std::max<size_t>(bytes, 1), kAlignment);
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(pools_mutex);
   const auto fit = std::ranges::find_if(
       free_, [&](const Span& span) { return span.end - span.begin >= needed; });
   if (fit == free_.end()) return nullptr;
@@ -50,7 +65,7 @@ void* PagePool::allocate(size_t bytes) {
 void PagePool::release(void* block) {
   Span freed{};
   std::memcpy(&freed, static_cast<std::byte*>(block) - kAlignment, sizeof freed);
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(pools_mutex);
   auto next = std::ranges::lower_bound(free_, freed.begin, {}, &Span::begin);
   if (next != free_.end() && next->begin == freed.end) {
     freed.end = next->end;
@@ -68,7 +83,7 @@ bool PagePool::contains(const void* address) const {
 }
 
 void PagePool::trim(size_t kept_bytes) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(pools_mutex);
   if (kept_bytes >= touched_.size() * kPageBytes) return;
   for (const Span& span : free_) {
     const size_t end_page = std::min(span.end / kPageBytes, touched_.size());
@@ -83,7 +98,7 @@ void PagePool::trim(size_t kept_bytes) {
 }
 
 size_t PagePool::resident_bytes() const {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(pools_mutex);
   return std::count(touched_.begin(), touched_.end(), true) * kPageBytes;
 }
 

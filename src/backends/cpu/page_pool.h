@@ -1,13 +1,12 @@
 #pragma once
 
 #include <cstddef>
-#include <mutex>
 #include <vector>
 
 namespace polytrace::cpu {
 
-// A thread-safe allocator over one lazily touched mapping. It takes the lowest address that fits,
-// so a repeated sequence of requests meets the pages that it touched before.
+// An allocator over one lazily touched mapping, safe across threads and forks. It takes the lowest
+// address that fits, so a repeated sequence of requests meets the pages that it touched before.
 class PagePool {
  public:
   static constexpr size_t kAlignment = 64;
@@ -36,7 +35,6 @@ class PagePool {
   void* mapping_ = nullptr;
   std::byte* base_ = nullptr;
   size_t capacity_ = 0;
-  mutable std::mutex mutex_;
   std::vector<Span> free_;     // in order of address, never adjacent
   std::vector<bool> touched_;  // for each page, up to the last touched one
 };

@@ -1,6 +1,8 @@
 #include "backends/cpu/arena.h"
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +12,7 @@
 #include <thread>
 
 #include "backends/cpu/page_pool.h"
+#include "backends/cpu/scratch.h"
 
 namespace polytrace::cpu {
 namespace {
@@ -86,6 +89,28 @@ TEST(PagePool, NeverSharesABlockBetweenThreads) {
                              std::jthread(churn, 3)};
   }
   EXPECT_NE(pool.allocate(16 * kPage - PagePool::kAlignment), nullptr);
+}
+
+TEST(Arena, ServesAChildThatWasForkedWhileAnotherThreadUsedIt) {
+  // Trimming holds the lock through a system call, so this thread has it most of the time.
+  const std::jthread user([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      release_block(allocate_block(8 * kPage));
+      trim_arena(0);
+    }
+  });
+  for (int attempt = 0; attempt < 100; ++attempt) {
+    const pid_t child = fork();
+    ASSERT_GE(child, 0);
+    if (child == 0) {
+      alarm(20);  // ends a child that hangs
+      release_block(allocate_block(kPage));
+      _exit(0);
+    }
+    int status = -1;
+    ASSERT_EQ(waitpid(child, &status, 0), child);
+    ASSERT_EQ(status, 0) << "in fork " << attempt;
+  }
 }
 
 TEST(Arena, TakesMemoryBackWithTheLastView) {
