@@ -1,25 +1,10 @@
 #include "backends/cpu/convolution.h"
 
-#include <algorithm>
 #include <initializer_list>
 
 #include "backends/cpu/algorithms.h"
 
 namespace polytrace::cpu {
-namespace {
-
-// A pixel whose channels are all zero marks a mask or a masked image. Nearly every other pixel is
-// passed over at its first channel.
-bool has_blank_pixel(const Convolution& conv) {
-  const float* const end = conv.input + conv.batch * conv.y.source * conv.x.source * conv.channels;
-  for (const float* pixel = conv.input; pixel != end; pixel += conv.channels) {
-    if (std::all_of(pixel, pixel + conv.channels, [](float value) { return value == 0; }))
-      return true;
-  }
-  return false;
-}
-
-}  // namespace
 
 bool applies(Algorithm algorithm, const Convolution& conv) {
   if (algorithm == Algorithm::kDirect) return true;
@@ -43,19 +28,15 @@ Algorithm choose_algorithm(const Convolution& conv) {
       fewest_cycles = cycles;
     }
   }
-  // Winograd would leave rounding noise where eager has exact zeros, which models go on to test.
-  if (best != Algorithm::kDirect && conv.affine == nullptr && conv.input != nullptr &&
-      has_blank_pixel(conv)) {
-    return Algorithm::kDirect;
-  }
   return best;
 }
 
 void convolve(const Convolution& conv, Algorithm algorithm) {
-  // Only the direct algorithm spreads NaN and infinity as eager does.
-  if (algorithm == Algorithm::kDirect || !convolve_by_winograd(conv, algorithm)) {
-    convolve_directly(conv);
-  }
+  if (algorithm == Algorithm::kDirect) return convolve_directly(conv, {0, conv.filters});
+  const Doubts doubts = convolve_by_winograd(conv, algorithm);
+  const bool all_filters = !doubts.filters.empty() && doubts.filters[0].count == conv.filters;
+  if (!doubts.pixels.empty() && !all_filters) convolve_pixels_directly(conv, doubts.pixels);
+  for (const Range filters : doubts.filters) convolve_directly(conv, filters);
 }
 
 }  // namespace polytrace::cpu

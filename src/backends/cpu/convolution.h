@@ -48,10 +48,11 @@ enum class Algorithm : uint8_t {
 
 bool applies(Algorithm algorithm, const Convolution& conv);
 
-// The cheapest by a model of the work. It depends on the sizes and the instruction set alone,
-// except that an input with blank pixels is convolved directly.
+// The cheapest by a model of the work. It depends on the sizes and the instruction set alone.
 Algorithm choose_algorithm(const Convolution& conv);
 
+// With any algorithm, an output's error is small beside the magnitudes in its own window, whole
+// numbers and zeros are exact, and flat regions stay flat.
 void convolve(const Convolution& conv, Algorithm algorithm);
 
 }  // namespace polytrace::cpu

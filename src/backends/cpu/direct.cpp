@@ -2,6 +2,9 @@
 //
 // A task owns some pixels and some filters. For each block of channels it gathers the patches,
 // which then stay in the second-level cache while panel after panel of weights is packed and used.
+#include <cstring>
+#include <span>
+
 #include "backends/cpu/algorithms.h"
 #include "backends/cpu/scratch.h"
 #include "backends/cpu/threads.h"
@@ -30,24 +33,63 @@ bool is_pointwise(const Convolution& conv) {
   return plain(conv.y) && plain(conv.x) && !conv.upsampled && conv.affine == nullptr;
 }
 
-// One row of [tap, channel] for each pixel.
-void gather_patches(const Convolution& conv, Range pixels, Range channels, float* to,
-                    int64_t to_stride) {
-  int64_t x = pixels.first % conv.x.output;
-  int64_t y = pixels.first / conv.x.output % conv.y.output;
-  int64_t sample = pixels.first / conv.x.output / conv.y.output;
-  for (int64_t pixel = 0; pixel < pixels.count; ++pixel, to += to_stride) {
-    for (int64_t row = 0; row < conv.y.kernel; ++row) {
-      read_pixels(conv, sample, y * conv.y.stride - conv.y.padding + row,
-                  {x * conv.x.stride - conv.x.padding, conv.x.kernel}, channels,
-                  to + row * conv.x.kernel * channels.count, channels.count);
-    }
-    if (++x < conv.x.output) continue;
-    x = 0;
-    if (++y < conv.y.output) continue;
-    y = 0;
-    ++sample;
+// A pixel of the output.
+struct Place {
+  int64_t sample;
+  int64_t y;
+  int64_t x;
+};
+
+Place locate(const Convolution& conv, int64_t pixel) {
+  const int64_t row = pixel / conv.x.output;
+  return {row / conv.y.output, row % conv.y.output, pixel % conv.x.output};
+}
+
+// One row of [tap, channel].
+HWY_INLINE void gather_patch(const Convolution& conv, const Place& place, Range channels,
+                             float* to) {
+  for (int64_t row = 0; row < conv.y.kernel; ++row) {
+    read_pixels(conv, place.sample, place.y * conv.y.stride - conv.y.padding + row,
+                {place.x * conv.x.stride - conv.x.padding, conv.x.kernel}, channels,
+                to + row * conv.x.kernel * channels.count, channels.count);
   }
+}
+
+// The patches of `pixels`, which count through `listed` if that is given, or else the output.
+void gather_patches(const Convolution& conv, const Place* listed, Range pixels, Range channels,
+                    float* to, int64_t to_stride) {
+  Place next = locate(conv, pixels.first);
+  for (int64_t pixel = pixels.first; pixel < pixels.end(); ++pixel, to += to_stride) {
+    gather_patch(conv, listed != nullptr ? listed[pixel] : next, channels, to);
+    if (++next.x < conv.x.output) continue;
+    next.x = 0;
+    if (++next.y < conv.y.output) continue;
+    next = {next.sample + 1, 0, 0};
+  }
+}
+
+// The input pixel under one tap of a patch, or null in the padding.
+const float* pixel_under(const Convolution& conv, const Place& place, int64_t row, int64_t column) {
+  const int64_t y = place.y * conv.y.stride - conv.y.padding + row;
+  const int64_t x = place.x * conv.x.stride - conv.x.padding + column;
+  if (y < 0 || y >= conv.y.image || x < 0 || x >= conv.x.image) return nullptr;
+  const int halving = conv.upsampled ? 1 : 0;
+  const int64_t source_row = place.sample * conv.y.source + (y >> halving);
+  return conv.input + (source_row * conv.x.source + (x >> halving)) * conv.channels;
+}
+
+bool have_equal_patches(const Convolution& conv, const Place& one, const Place& other) {
+  if (one.sample != other.sample) return false;
+  for (int64_t row = 0; row < conv.y.kernel; ++row) {
+    for (int64_t column = 0; column < conv.x.kernel; ++column) {
+      const void* a = pixel_under(conv, one, row, column);
+      const void* b = pixel_under(conv, other, row, column);
+      if (a == b) continue;
+      if (a == nullptr || b == nullptr || std::memcmp(a, b, conv.channels * sizeof(float)) != 0)
+        return false;
+    }
+  }
+  return true;
 }
 
 void add_sample_bias(const Convolution& conv, Range pixels, Range filters) {
@@ -62,11 +104,12 @@ void add_sample_bias(const Convolution& conv, Range pixels, Range filters) {
 }
 
 // For a few long rows, packing would cost more than the arithmetic. This streams the weights.
-void run_dot_products(const Convolution& conv) {
+void run_dot_products(const Convolution& conv, Range filters) {
   constexpr int64_t kFloatsAhead = 512;
   const int64_t pixels = conv.output_pixels();
   const int64_t depth = conv.channels;
-  for_each_row(conv.filters, static_cast<double>(depth), [&](int64_t filter) HWY_ATTR {
+  for_each_row(filters.count, static_cast<double>(depth), [&](int64_t index) HWY_ATTR {
+    const int64_t filter = filters.first + index;
     const float* weights = conv.weight + filter * depth;
     const float* rows[kFewPixels];
     Vector sums[kFewPixels];
@@ -92,7 +135,7 @@ void run_dot_products(const Convolution& conv) {
           sum_of(sums[row]) + bias + (conv.residual != nullptr ? conv.residual[at] : 0);
     }
   });
-  if (conv.sample_bias != nullptr) add_sample_bias(conv, {0, pixels}, {0, conv.filters});
+  if (conv.sample_bias != nullptr) add_sample_bias(conv, {0, pixels}, filters);
 }
 
 struct Blocking {
@@ -102,19 +145,19 @@ struct Blocking {
   int64_t panel_floats;
 };
 
-Blocking choose_blocking(const Convolution& conv) {
+Blocking choose_blocking(const Convolution& conv, bool must_gather) {
   // Packing scatters the taps, which is slow in a large panel.
   const int64_t most = conv.taps() == 1 ? kMostDepth : divide_up(kMostDepth / 2, conv.taps());
   const int64_t multiple = most >= kLineFloats ? kLineFloats : 1;
   const int64_t channels = even_piece(conv.channels, most / multiple * multiple, multiple);
   const int64_t depth = channels * conv.taps();
-  const bool gathers = !is_pointwise(conv) || channels < conv.channels;
+  const bool gathers = must_gather || channels < conv.channels;
   return {channels, gathers, gathers ? spread_stride(depth + kLanes) : conv.channels,
           round_up(depth * kPanelWidth, kLineFloats)};
 }
 
 void run_task(const Convolution& conv, const Blocking& blocking, Range pixels, Range filters,
-              float* scratch) {
+              float* scratch, const Place* listed = nullptr) {
   float* const panel = scratch;
   float* const patches = scratch + blocking.panel_floats;
   const float* lines[kLookaheadLines];
@@ -122,7 +165,8 @@ void run_task(const Convolution& conv, const Blocking& blocking, Range pixels, R
   for (int64_t channel = 0; channel < conv.channels; channel += blocking.channels) {
     const Range channels = all_channels.piece(channel, blocking.channels);
     const int64_t depth = channels.count * conv.taps();
-    if (blocking.gathers) gather_patches(conv, pixels, channels, patches, blocking.patch_stride);
+    if (blocking.gathers)
+      gather_patches(conv, listed, pixels, channels, patches, blocking.patch_stride);
     for (int64_t filter = filters.first; filter < filters.end(); filter += kPanelWidth) {
       const Range columns = filters.piece(filter, kPanelWidth);
       pack_weights(conv, columns, channels, panel);
@@ -157,32 +201,57 @@ void run_task(const Convolution& conv, const Blocking& blocking, Range pixels, R
   if (conv.sample_bias != nullptr) add_sample_bias(conv, pixels, filters);
 }
 
-}  // namespace
+// Computes at most `kMostPixels` pixels into `sums`, and moves them to the output. A run of equal
+// patches is computed once, which makes flat regions cheap.
+void run_listed_task(const Convolution& conv, const Blocking& blocking,
+                     std::span<const int64_t> pixels, Range filters, float* sums, float* scratch) {
+  Place distinct[kMostPixels] = {};
+  int64_t row_of[kMostPixels];
+  int64_t rows = 0;
+  for (size_t i = 0; i < pixels.size(); ++i) {
+    const Place place = locate(conv, pixels[i]);
+    if (rows == 0 || !have_equal_patches(conv, distinct[rows - 1], place)) distinct[rows++] = place;
+    row_of[i] = rows - 1;
+  }
+  Convolution into_sums = conv;
+  into_sums.output = sums;
+  into_sums.residual = into_sums.sample_bias = nullptr;
+  run_task(into_sums, blocking, {0, rows}, filters, scratch, distinct);
 
-double estimate_direct(const Convolution& conv) {
-  const auto pixels = static_cast<double>(conv.output_pixels());
+  for (size_t i = 0; i < pixels.size(); ++i) {
+    const float* from = sums + row_of[i] * conv.filters + filters.first;
+    const int64_t at = pixels[i] * conv.filters + filters.first;
+    for_each_vector(filters.count, [&](int64_t filter, int64_t lanes) POLYTRACE_INLINE {
+      Vector value = load(from + filter, lanes);
+      if (conv.residual != nullptr) value += load(conv.residual + at + filter, lanes);
+      store(value, conv.output + at + filter, lanes);
+    });
+    if (conv.sample_bias != nullptr) add_sample_bias(conv, {pixels[i], 1}, filters);
+  }
+}
+
+double cycles_for(const Convolution& conv, int64_t pixel_count, int64_t filters) {
+  const auto pixels = static_cast<double>(pixel_count);
   const auto weight_vectors =
-      static_cast<double>(conv.taps() * conv.channels * divide_up(conv.filters, kLanes));
+      static_cast<double>(conv.taps() * conv.channels * divide_up(filters, kLanes));
   const auto channel_vectors = static_cast<double>(divide_up(conv.channels, kLanes));
   const double patch = static_cast<double>(conv.taps()) * (8 + channel_vectors * read_cycles(conv));
   return weight_vectors * (0.55 * pixels + 3) + pixels * patch;
 }
 
-void run_direct(const Convolution& conv) {
-  if (is_pointwise(conv) && conv.output_pixels() <= kFewPixels && conv.channels >= 16 * kLanes) {
-    return run_dot_products(conv);
-  }
-  const Blocking blocking = choose_blocking(conv);
-  const Range pixels{0, conv.output_pixels()};
-  const int64_t workers = workers_for(estimate_direct(conv));
-  const int64_t panels = divide_up(conv.filters, kPanelWidth);
+// Shares out some pixels and filters. It calls `run(pixels, filters, scratch)` for each task, with
+// room for a panel and the patches after `extra_floats` of the task's own.
+void for_each_part(const Convolution& conv, const Blocking& blocking, int64_t pixels, Range filters,
+                   int64_t extra_floats, const auto& run) {
+  const int64_t workers = workers_for(cycles_for(conv, pixels, filters.count));
+  const int64_t panels = divide_up(filters.count, kPanelWidth);
 
   // Several tasks for each worker even out their speeds, if a task's filters still repay gathering.
-  int64_t pixel_parts = divide_up(pixels.count, kMostPixels);
+  int64_t pixel_parts = divide_up(pixels, kMostPixels);
   int64_t filter_parts = 1;
   if (workers > 1) {
-    filter_parts = std::clamp<int64_t>(conv.filters / 256, 1, divide_up(4 * workers, pixel_parts));
-    if (pixel_parts == 1 && conv.filters > pixels.count) {
+    filter_parts = std::clamp<int64_t>(filters.count / 256, 1, divide_up(4 * workers, pixel_parts));
+    if (pixel_parts == 1 && filters.count > pixels) {
       filter_parts = std::min(round_up(filter_parts, workers), panels);
     }
     while (pixel_parts * filter_parts % workers != 0 && pixel_parts * filter_parts < 8 * workers) {
@@ -190,16 +259,42 @@ void run_direct(const Convolution& conv) {
     }
   }
 
-  const int64_t most_pixels = round_up(divide_up(pixels.count, pixel_parts), kBlockRows);
-  const int64_t floats =
-      blocking.panel_floats + (blocking.gathers ? most_pixels * blocking.patch_stride : 0);
+  const int64_t most_pixels = round_up(divide_up(pixels, pixel_parts), kBlockRows);
+  const int64_t floats = extra_floats + blocking.panel_floats +
+                         (blocking.gathers ? most_pixels * blocking.patch_stride : 0);
   const Scratch<float> scratch(workers * floats);
   for_each_task(pixel_parts * filter_parts, workers, [&](int64_t task, int64_t worker) {
-    const Range rows = pixels.part(task / filter_parts, pixel_parts, kBlockRows);
-    const Range filters =
-        Range{0, conv.filters}.part(task % filter_parts, filter_parts, kPanelWidth);
-    if (rows.count > 0) run_task(conv, blocking, rows, filters, scratch.data() + worker * floats);
+    const Range rows = Range{0, pixels}.part(task / filter_parts, pixel_parts, kBlockRows);
+    const Range columns = filters.part(task % filter_parts, filter_parts, kPanelWidth);
+    if (rows.count > 0) run(rows, columns, scratch.data() + worker * floats);
   });
+}
+
+}  // namespace
+
+double estimate_direct(const Convolution& conv) {
+  return cycles_for(conv, conv.output_pixels(), conv.filters);
+}
+
+void run_direct(const Convolution& conv, Range filters) {
+  if (is_pointwise(conv) && conv.output_pixels() <= kFewPixels && conv.channels >= 16 * kLanes) {
+    return run_dot_products(conv, filters);
+  }
+  const Blocking blocking = choose_blocking(conv, !is_pointwise(conv));
+  for_each_part(conv, blocking, conv.output_pixels(), filters, 0,
+                [&](Range rows, Range columns, float* scratch) {
+                  run_task(conv, blocking, rows, columns, scratch);
+                });
+}
+
+void run_listed(const Convolution& conv, std::span<const int64_t> pixels) {
+  const Blocking blocking = choose_blocking(conv, /*must_gather=*/true);
+  const int64_t sum_floats = kMostPixels * conv.filters;
+  for_each_part(conv, blocking, std::ssize(pixels), {0, conv.filters}, sum_floats,
+                [&](Range rows, Range columns, float* scratch) {
+                  run_listed_task(conv, blocking, pixels.subspan(rows.first, rows.count), columns,
+                                  scratch, scratch + sum_floats);
+                });
 }
 
 }  // namespace polytrace::cpu::HWY_NAMESPACE
@@ -210,12 +305,19 @@ namespace polytrace::cpu {
 
 HWY_EXPORT(estimate_direct);
 HWY_EXPORT(run_direct);
+HWY_EXPORT(run_listed);
 
 double direct_cycles(const Convolution& conv) {
   return HWY_DYNAMIC_DISPATCH(estimate_direct)(conv);
 }
 
-void convolve_directly(const Convolution& conv) { HWY_DYNAMIC_DISPATCH(run_direct)(conv); }
+void convolve_directly(const Convolution& conv, Range filters) {
+  HWY_DYNAMIC_DISPATCH(run_direct)(conv, filters);
+}
+
+void convolve_pixels_directly(const Convolution& conv, std::span<const int64_t> pixels) {
+  HWY_DYNAMIC_DISPATCH(run_listed)(conv, pixels);
+}
 
 }  // namespace polytrace::cpu
 #endif

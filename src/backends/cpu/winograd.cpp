@@ -2,10 +2,12 @@
 //
 // The chunk's input is transformed first. Then, for each panel of filters, the weights are
 // transformed one block of channels at a time and multiplied at every point, and the sums are
-// transformed into pixels. Transformed weights never exist beyond one block.
+// transformed into pixels. Transformed weights never exist beyond one block. Each of the three
+// transforms also looks for outputs that must be computed directly.
 #include <atomic>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "backends/cpu/algorithms.h"
 #include "backends/cpu/scratch.h"
@@ -15,6 +17,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/winograd.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/doubts-inl.h"
 #include "backends/cpu/multiply-inl.h"
 #include "backends/cpu/operands-inl.h"
 #include "backends/cpu/schemes-inl.h"
@@ -67,7 +70,9 @@ class Winograd {
            tiles * filter_vectors * 8 * kPlanes;
   }
 
-  bool run() {
+  Doubts run() {
+    doubted_pixels_ = std::vector<std::atomic<TileMask>>(tiles_);
+    doubted_panels_ = std::vector<std::atomic<bool>>(divide_up(conv_.filters, kPanelWidth));
     workers_ = workers_for(cycles());
     const bool apart = choose_chunks();
     const int64_t input_floats = blocks_ * kPlanes * input_plane_;
@@ -85,7 +90,7 @@ class Winograd {
     } else {
       run_together(workspace);
     }
-    return finite_;
+    return {list_doubted_pixels(), list_doubted_filters()};
   }
 
  private:
@@ -95,7 +100,8 @@ class Winograd {
   static constexpr int64_t kStep = Scheme::kStep;
   static constexpr int64_t kPlanes = kPoints * kPoints;
   static constexpr int64_t kWindowPixel = kMostChannels + kLineFloats;
-  static constexpr int64_t kWindowRow = ((kRunTiles - 1) * kStep + kInputs) * kWindowPixel;
+  static constexpr int64_t kWindowColumns = (kRunTiles - 1) * kStep + kInputs;
+  static constexpr int64_t kWindowRow = kWindowColumns * kWindowPixel;
 
   struct Workspace {
     float* inputs;  // [block, plane, tile of the chunk, channel]
@@ -127,6 +133,7 @@ class Winograd {
     for_each_task(chunks_, workers_, [&](int64_t index, int64_t worker) {
       const Range chunk = chunk_tiles(index);
       transform_inputs(chunk, chunk, workspace(worker));
+      if (is_wholly_doubted(chunk)) return;
       for (int64_t panel = 0; panel * kPanelWidth < conv_.filters; ++panel) {
         compute_panel(chunk, chunk, panel, workspace(worker));
       }
@@ -141,6 +148,7 @@ class Winograd {
       for_each_task(runs, workers_, [&](int64_t index, int64_t worker) {
         transform_inputs(chunk, chunk.part(index, runs), workspace(worker));
       });
+      if (is_wholly_doubted(chunk)) continue;
 
       // Each part transforms the weights anew, so a panel is split only to get equal loads.
       int64_t parts = 1;
@@ -187,20 +195,66 @@ class Winograd {
             std::min(kOutputs, conv_.y.output - y), std::min(kOutputs, conv_.x.output - x)};
   }
 
+  [[nodiscard]] bool is_wholly_doubted(Range tiles) const {
+    const auto first = doubted_pixels_.begin() + tiles.first;
+    return std::all_of(first, first + tiles.count,
+                       [](TileMask mask) { return mask == kWholeTile<kOutputs>; });
+  }
+
+  void doubt(int64_t tile, TileMask pixels) {
+    if (pixels != 0) doubted_pixels_[tile] |= pixels;
+  }
+
+  [[nodiscard]] std::vector<int64_t> list_doubted_pixels() const {
+    std::vector<int64_t> pixels;
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      const TileMask mask = doubted_pixels_[tile];
+      if (mask == 0) continue;
+      const Footprint inside = footprint(locate(tile));
+      const int64_t corner = inside.offset / conv_.filters;
+      for (int64_t row = 0; row < inside.rows; ++row) {
+        for (int64_t column = 0; column < inside.columns; ++column) {
+          if ((mask >> (row * kOutputs + column) & 1) != 0)
+            pixels.push_back(corner + row * conv_.x.output + column);
+        }
+      }
+    }
+    return pixels;
+  }
+
+  [[nodiscard]] std::vector<Range> list_doubted_filters() const {
+    std::vector<Range> runs;
+    for (int64_t panel = 0; panel < std::ssize(doubted_panels_); ++panel) {
+      if (!doubted_panels_[panel]) continue;
+      const Range filters = panel_filters(panel);
+      if (runs.empty() || runs.back().end() != filters.first) runs.push_back({filters.first, 0});
+      runs.back().count += filters.count;
+    }
+    return runs;
+  }
+
+  [[nodiscard]] Range panel_filters(int64_t panel) const {
+    return Range{0, conv_.filters}.piece(panel * kPanelWidth, kPanelWidth);
+  }
+
   [[nodiscard]] Range block_channels(int64_t block) const {
     return Range{0, conv_.channels}.piece(block * block_, block_);
   }
 
-  void transform_inputs(Range chunk, Range tiles, const Workspace& space) const {
+  void transform_inputs(Range chunk, Range tiles, const Workspace& space) {
     for (int64_t tile = tiles.first; tile < tiles.end();) {
       const Place place = locate(tile);
       const int64_t run = std::min({kRunTiles, across_ - place.x, tiles.end() - tile});
       const Range columns{place.x * kStep - conv_.x.padding, (run - 1) * kStep + kInputs};
+      PixelSummary summaries[kInputs * kWindowColumns];
       for (int64_t block = 0; block < blocks_; ++block) {
         const Range channels = block_channels(block);
         for (int64_t row = 0; row < kInputs; ++row) {
+          float* pixels = space.scratch + row * kWindowRow;
           read_pixels(conv_, place.sample, place.y * kStep - conv_.y.padding + row, columns,
-                      channels, space.scratch + row * kWindowRow, kWindowPixel);
+                      channels, pixels, kWindowPixel);
+          summarize_pixels(pixels, kWindowPixel, columns.count, channels.count,
+                           summaries + row * kWindowColumns);
         }
         float* to =
             space.inputs + block * kPlanes * input_plane_ + (tile - chunk.first) * row_stride_;
@@ -209,7 +263,9 @@ class Winograd {
                           to + i * row_stride_, input_plane_);
         }
       }
-      tile += run;
+      for (int64_t i = 0; i < run; ++i, ++tile) {
+        doubt(tile, doubt_windows<Scheme>(summaries + i * kStep, kWindowColumns));
+      }
     }
   }
 
@@ -229,15 +285,17 @@ class Winograd {
   }
 
   // To [plane, channel, filter].
-  HWY_NOINLINE void transform_weights(Range filters, Range channels, float* packed,
-                                      float* to) const {
+  HWY_NOINLINE void transform_weights(Range filters, Range channels, float* packed, float* to,
+                                      FilterSurvey& survey) const {
     const int64_t width = round_up(filters.count, kLanes);
     const int64_t plane = weight_plane_;
     for (int64_t channel = channels.first; channel < channels.end(); channel += kPackedChannels) {
       const Range some = channels.piece(channel, kPackedChannels);
       pack_weights(conv_, filters, some, packed);
       const int64_t tap = some.count * width;
-      for (int64_t i = 0; i < tap; i += kLanes, to += kLanes) {
+      for (int64_t i = 0, filter = 0; i < tap; i += kLanes, to += kLanes) {
+        survey.add(packed + i, tap, filter);
+        filter = filter + kLanes < width ? filter + kLanes : 0;
         float* next = to;
         transform_tile<3, kPoints, Scheme::weight, false>(
             [&](int64_t row, int64_t column)
@@ -266,15 +324,16 @@ class Winograd {
   }
 
   void compute_panel(Range chunk, Range tiles, int64_t panel, const Workspace& space) {
-    const Range all_filters{0, conv_.filters};
-    const Range filters = all_filters.piece(panel * kPanelWidth, kPanelWidth);
+    if (doubted_panels_[panel]) return;
+    const Range filters = panel_filters(panel);
     const int64_t width = round_up(filters.count, kLanes);
     float* const weights = space.scratch;
     float* const sums = weights + kPlanes * weight_plane_;
     float* const packed = sums + kPlanes * sum_plane_;
+    FilterSurvey survey;
     for (int64_t block = 0; block < blocks_; ++block) {
       const Range channels = block_channels(block);
-      transform_weights(filters, channels, packed, weights);
+      transform_weights(filters, channels, packed, weights, survey);
 
       Lookahead lookahead(space.lines, kLookaheadLines);
       if (block + 1 < blocks_) {
@@ -301,13 +360,17 @@ class Winograd {
                  lookahead);
       }
     }
-    transform_outputs(tiles, filters, sums);
+    if (survey.doubts_any(filters.count, conv_.channels)) {
+      doubted_panels_[panel] = true;
+    } else {
+      transform_outputs(tiles, filters, sums);
+    }
   }
 
-  // Writes one vector of filters for one tile, and returns the sum of the convolution's values.
+  // Writes one vector of filters for one tile, and returns the pixels in doubt.
   template <bool kWhole>
-  HWY_INLINE Vector transform_output(const float* sums, Vector bias, const Footprint& inside,
-                                     Range filters) const {
+  HWY_INLINE TileMask transform_output(const float* sums, Vector bias, const Footprint& inside,
+                                       Range filters) const {
     const int64_t plane = sum_plane_;
     const int64_t pixel_stride = conv_.filters;
     const int64_t row_stride = conv_.x.output * pixel_stride;
@@ -323,12 +386,10 @@ class Winograd {
     };
 
     Vector pixels[kOutputs][kOutputs];
-    Vector total = splat(0);
     transform_tile<kPoints, kOutputs, Scheme::output, true>(
         [&](int64_t /*row*/, int64_t /*column*/)
             POLYTRACE_INLINE { return load(std::exchange(sums, opaque(sums + plane))); },
         [&](int64_t row, int64_t column, Vector value) POLYTRACE_INLINE {
-          total += value;
           pixels[row][column] = value;
           if constexpr (kWhole) write(row, column, value);
         });
@@ -336,11 +397,10 @@ class Winograd {
       for (int64_t column = 0; column < inside.columns; ++column)
         write(row, column, pixels[row][column]);
     }
-    return total;
+    return doubt_results<kOutputs>(pixels, lanes);
   }
 
   HWY_NOINLINE void transform_outputs(Range tiles, Range filters, const float* sums) {
-    Vector poison = splat(0);  // becomes NaN with the first value that is not finite
     Place place = locate(tiles.first);
     for (int64_t tile = 0; tile < tiles.count; ++tile, advance(place)) {
       const Footprint inside = footprint(place);
@@ -353,13 +413,11 @@ class Winograd {
         }
         const bool whole =
             inside.rows * inside.columns * lanes.count == kOutputs * kOutputs * kLanes;
-        const Vector total = whole ? transform_output<true>(sums, bias, inside, lanes)
-                                   : transform_output<false>(sums, bias, inside, lanes);
-        poison = hn::MulAdd(total, splat(0), poison);
+        doubt(tiles.first + tile, whole ? transform_output<true>(sums, bias, inside, lanes)
+                                        : transform_output<false>(sums, bias, inside, lanes));
         sums += kLanes;
       }
     }
-    if (sum_of(poison) != 0) finite_ = false;
   }
 
   Convolution conv_;
@@ -374,7 +432,8 @@ class Winograd {
   int64_t chunks_ = 1;
   int64_t input_plane_ = 0;
   int64_t sum_plane_ = 0;
-  std::atomic<bool> finite_ = true;
+  std::vector<std::atomic<TileMask>> doubted_pixels_;  // for each tile
+  std::vector<std::atomic<bool>> doubted_panels_;
 };
 
 template <class Use>
@@ -390,7 +449,7 @@ double estimate_winograd(const Convolution& conv, Algorithm algorithm) {
   return with_scheme(conv, algorithm, [](auto&& winograd) { return winograd.cycles(); });
 }
 
-bool run_winograd(const Convolution& conv, Algorithm algorithm) {
+Doubts run_winograd(const Convolution& conv, Algorithm algorithm) {
   return with_scheme(conv, algorithm, [](auto&& winograd) { return winograd.run(); });
 }
 
@@ -407,7 +466,7 @@ double winograd_cycles(const Convolution& conv, Algorithm algorithm) {
   return HWY_DYNAMIC_DISPATCH(estimate_winograd)(conv, algorithm);
 }
 
-bool convolve_by_winograd(const Convolution& conv, Algorithm algorithm) {
+Doubts convolve_by_winograd(const Convolution& conv, Algorithm algorithm) {
   return HWY_DYNAMIC_DISPATCH(run_winograd)(conv, algorithm);
 }
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <thread>
 
+#include "backends/cpu/algorithms.h"
 #include "backends/cpu/arena.h"
 #include "backends/cpu/operators.h"
 #include "support.h"
@@ -19,6 +20,7 @@ using namespace operators;
 using cpu::Algorithm;
 
 constexpr double kTolerance = 5e-6;
+constexpr double kWindowTolerance = 1e-5;
 constexpr std::array kAlgorithms{Algorithm::kDirect, Algorithm::kWinograd2x2,
                                  Algorithm::kWinograd4x4, Algorithm::kWinogradUpsampled};
 
@@ -69,7 +71,8 @@ struct Layer {
                   residual);
   }
 
-  [[nodiscard]] at::Tensor run(Algorithm algorithm) const {
+  // Lays the operands out for the kernels, and returns what `kernel` wrote.
+  at::Tensor run_kernel(const std::function<void(const cpu::Convolution&)>& kernel) const {
     std::vector<at::Tensor> copies;
     const auto data = [&](const std::optional<at::Tensor>& tensor, bool channels_last) {
       if (!tensor) return static_cast<float*>(nullptr);
@@ -86,8 +89,60 @@ struct Layer {
     conv.sample_bias_stride = sample_bias && sample_bias->size(0) > 1 ? conv.filters : 0;
     conv.residual = data(residual, true);
     conv.output = data(input.new_full(output_sizes(), kNan), true);
-    cpu::convolve(conv, algorithm);
+    kernel(conv);
     return copies.back().movedim(-1, 1);
+  }
+
+  [[nodiscard]] at::Tensor run(Algorithm algorithm) const {
+    return run_kernel([&](const cpu::Convolution& conv) { cpu::convolve(conv, algorithm); });
+  }
+
+  [[nodiscard]] cpu::Doubts doubts(Algorithm algorithm) const {
+    cpu::Doubts found;
+    run_kernel(
+        [&](const cpu::Convolution& conv) { found = cpu::convolve_by_winograd(conv, algorithm); });
+    return found;
+  }
+
+  // For each output, the sum of the magnitudes of its terms.
+  [[nodiscard]] at::Tensor magnitudes() const {
+    const auto magnitude = [](const std::optional<at::Tensor>& tensor) {
+      return tensor ? std::optional(tensor->abs()) : std::nullopt;
+    };
+    const at::Tensor pixels = affine ? reference_affine(input, *affine, silu) : input;
+    return Layer{pixels.abs(),
+                 weight.abs(),
+                 magnitude(bias),
+                 stride,
+                 padding,
+                 std::nullopt,
+                 false,
+                 upsampled,
+                 magnitude(sample_bias),
+                 magnitude(residual)}
+        .reference();
+  }
+
+  // Calls `expect(result)` for each algorithm that applies.
+  void for_each_result(const std::function<void(const at::Tensor&)>& expect) const {
+    for (const Algorithm algorithm : kAlgorithms) {
+      SCOPED_TRACE(c10::str("algorithm ", static_cast<int>(algorithm), ", upsampled ", upsampled));
+      if (cpu::applies(algorithm, sizes())) expect(run(algorithm));
+    }
+  }
+
+  void check_each_window() const {
+    const at::Tensor expected = reference();
+    const at::Tensor scale = magnitudes().clamp_min(1e-300);
+    for_each_result([&](const at::Tensor& result) {
+      EXPECT_LE(((result - expected).abs() / scale).max().item<double>(), kWindowTolerance);
+    });
+  }
+
+  [[nodiscard]] Layer doubled() const {
+    Layer layer = *this;
+    layer.upsampled = {2 * input.size(2), 2 * input.size(3)};
+    return layer;
   }
 
   // Holds the operator and every algorithm that applies against the reference.
@@ -199,10 +254,123 @@ TEST_P(ConvolutionTest, SurvivesAnOverflowInsideATransform) {
   layer.check();
 }
 
+TEST_P(ConvolutionTest, KeepsEachErrorSmallBesideItsOwnWindow) {
+  for (const double factor : {0.0, 1e-7, 1e-2, 10.0, 40.0, 300.0, -9999.0, 1e20}) {
+    for (const int64_t channels : {1, 21}) {
+      Layer layer = plain(2, 21, one_of({3, 16, 35}), 14, 19);
+      const at::Tensor some = layer.input.narrow(1, 21 - channels, channels);
+      some.narrow(2, between(0, 4), 5).narrow(3, between(0, 4), 6).mul_(factor);
+      some.select(2, between(10, 13)).select(2, between(11, 18)).fill_(factor);
+      layer.check_each_window();
+      with_options(layer).check_each_window();
+      with_options(layer.doubled()).check_each_window();
+    }
+  }
+}
+
+TEST_P(ConvolutionTest, SeesAnOutlierBehindALargeChannelWithSmallWeights) {
+  const Layer layer = plain(1, 8, 16, 12, 12);
+  layer.input[0][0].mul_(1e7);
+  layer.weight.select(1, 0).mul_(1e-7);
+  const at::Tensor expected = layer.reference();
+  const at::Tensor allowed = kWindowTolerance * layer.magnitudes();
+  layer.input[0][5][6][5].fill_(-1e7);
+  layer.for_each_result([&](const at::Tensor& result) {
+    const at::Tensor changed = (result - expected).abs() > allowed;
+    EXPECT_EQ(changed.any(1).sum().item<int64_t>(), 9);
+  });
+}
+
+TEST_P(ConvolutionTest, SeesOutliersThatCancelInEveryFilter) {
+  const Layer layer = plain(1, 8, 16, 12, 12);
+  layer.weight.select(1, 0).copy_(-layer.weight.select(1, 1));
+  layer.input[0].select(1, 6).select(1, 5).narrow(0, 0, 2).fill_(1e6);
+  layer.check_each_window();
+}
+
+TEST_P(ConvolutionTest, IsExactOnWholeAndDyadicNumbers) {
+  for (const int64_t channels : {1, 3, 150}) {
+    Layer layer = plain(2, channels, 19, 9, 11);
+    layer.input = (layer.input * 50).round() / 64;
+    layer.weight = (layer.weight * 50).round();
+    layer.bias = normal({19}).round();
+    if (coin()) layer.affine = (normal({2, 2, channels}) * 2).round();
+    for (const Layer& each : {layer, layer.doubled()}) {
+      each.for_each_result(
+          [&](const at::Tensor& result) { EXPECT_TRUE(wide(result).equal(each.reference())); });
+    }
+  }
+}
+
+TEST_P(ConvolutionTest, IsExactInAFilterThatReadsOnlyWholeNumbers) {
+  const Layer layer = plain(1, 40, 100, 9, 11);
+  const int64_t filter = between(0, 99);
+  layer.input.narrow(1, 0, 39).mul_(20).round_();
+  layer.weight[filter].mul_(100).round_()[39].zero_();
+  layer.for_each_result([&](const at::Tensor& result) {
+    EXPECT_TRUE(wide(result[0][filter]).equal(layer.reference()[0][filter]));
+  });
+  with_options(layer).check();
+}
+
+TEST_P(ConvolutionTest, IsExactInAFilterThatCancelsAlongStripes) {
+  Layer layer = plain(1, 1, 5, 12, 12);
+  layer.input = normal({1, 1, 12, 1}).repeat({1, 1, 1, 12});
+  layer.weight[2][0].zero_().select(1, 0).fill_(1);
+  layer.weight[2][0].select(1, 2).fill_(-1);
+  layer.for_each_result([](const at::Tensor& result) {
+    EXPECT_FALSE(result[0][2].narrow(1, 1, 10).any().item<bool>());
+  });
+}
+
+TEST_P(ConvolutionTest, KeepsAFlatRegionFlat) {
+  for (const int64_t factor : {1, 2}) {
+    Layer layer = plain(2, 20, 35, 21, 23);
+    layer.input.narrow(2, 0, 17).narrow(3, 3, 15).copy_(normal({2, 20, 1, 1}));
+    layer = with_options(factor == 2 ? layer.doubled() : layer);
+    layer.check();
+    layer.residual.reset();
+    layer.for_each_result([&](const at::Tensor& result) {
+      const at::Tensor columns = result.narrow(3, 3 * factor + 1, 15 * factor - 2);
+      for (const at::Tensor& flat :
+           {columns.narrow(2, 0, 1), columns.narrow(2, 1, 17 * factor - 2)}) {
+        EXPECT_TRUE((flat == flat.narrow(2, 0, 1).narrow(3, 0, 1)).all().item<bool>());
+      }
+    });
+  }
+}
+
+TEST_P(ConvolutionTest, DoubtsNothingInOrdinaryLayers) {
+  Layer layer = plain(1, 64, 64, 21, 23);
+  layer.input = layer.input.relu();
+  for (const at::ScalarType stored : {at::kFloat, at::kBFloat16, at::kFloat8_e4m3fn}) {
+    layer.weight = layer.weight.to(stored).to(at::kFloat);
+    for (const Algorithm algorithm : {Algorithm::kWinograd2x2, Algorithm::kWinograd4x4}) {
+      const cpu::Doubts doubts = layer.doubts(algorithm);
+      EXPECT_LE(doubts.pixels.size(), 1);
+      EXPECT_TRUE(doubts.filters.empty());
+    }
+  }
+}
+
+TEST_P(ConvolutionTest, DoubtsOnlyTheTilesAndPanelsConcerned) {
+  const Layer layer = plain(1, 16, 192, 24, 24);
+  layer.input[0][3][9][9].fill_(kNan);
+  layer.weight[70][2].zero_();
+  const cpu::Doubts doubts = layer.doubts(Algorithm::kWinograd4x4);
+  EXPECT_THAT(doubts.pixels.size(), testing::AllOf(testing::Ge(16), testing::Le(18)));
+  ASSERT_EQ(doubts.filters.size(), 1);
+  EXPECT_LE(doubts.filters[0].count, 64);
+}
+
 TEST_P(ConvolutionTest, GivesTheSameBitsOnAnyThreads) {
   const int threads = at::get_num_threads();
   for (const int64_t side : {13, 100}) {
-    const Layer layer = with_options(plain(1, 12, 40, side, side));
+    const Layer layer = with_options(plain(1, 12, 70, side, side));
+    // Something for each kind of doubt: a flat band, an outlier and a sparse filter.
+    layer.input.narrow(2, 0, side / 2).fill_(0.3);
+    layer.input[0][3][side - 3][5].fill_(1e5);
+    layer.weight[69][4].zero_();
     const auto results = [&] { return std::array{layer.run(), layer.run(Algorithm::kDirect)}; };
     at::set_num_threads(1);
     const auto expected = results();
