@@ -1,11 +1,13 @@
 """A diffusers UNet and autoencoder over even and odd sizes: a plain trace beside polytrace."""
 
+import argparse
 import copy
 import dataclasses
 import re
 import tempfile
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from torch.jit._trace import trace as jit_trace  # PyTorch 2.16 dropped the publ
 
 import models
 import polytrace
+import pretrained
+from pretrained import error_of
 from timing import format_seconds, interleaved_medians
 
 TOLERANCE = 1e-4
@@ -37,10 +41,6 @@ class Call(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.call(self.model, *inputs)
-
-
-def error_of(result: torch.Tensor, eager: torch.Tensor) -> float:
-    return float((result - eager).abs().max() / eager.abs().max())
 
 
 def plain_trace(module: torch.nn.Module, inputs: Inputs) -> Any:
@@ -141,7 +141,7 @@ def try_workaround(unet: Call) -> None:
 
 
 @torch.no_grad()
-def main() -> None:
+def show_seeded_models() -> None:
     print(
         "Narrow diffusers models with seeded weights, on the CPU.\n"
         "'polytrace' is what its first call at a size did; the later ones are replays.\n"
@@ -165,6 +165,23 @@ def main() -> None:
             [(16, 16), (15, 17), (32, 24)],
             cache_dir,
         )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run demo", description=__doc__)
+    parser.add_argument(
+        "--pretrained",
+        nargs="?",
+        default=argparse.SUPPRESS,
+        type=Path,
+        metavar="PICTURE",
+        help=f"take a photograph through {pretrained.MODEL} instead, which is downloaded",
+    )
+    arguments = parser.parse_args()
+    if "pretrained" in arguments:
+        pretrained.show(arguments.pretrained, Path(__file__).parents[1] / "build" / "demo")
+    else:
+        show_seeded_models()
 
 
 if __name__ == "__main__":
