@@ -6,8 +6,9 @@ import functools
 import importlib
 import multiprocessing
 import sys
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -158,23 +159,31 @@ def report(title: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wait", action="store_true", help="time only after a line of input")
-    wait = parser.parse_args().wait
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch sees no GPU")
 
     spawn = multiprocessing.get_context("spawn")
     processes = {title: ProcessPoolExecutor(1, spawn) for title in WORKLOADS}
-    preparing = [process.submit(prepare, title) for title, process in processes.items()]
-    if wait and not sys.stdin.readline():
+    preparing = {title: process.submit(prepare, title) for title, process in processes.items()}
+    if arguments.wait and not sys.stdin.readline():
         for child in multiprocessing.active_children():
             child.kill()
         raise SystemExit("the benchmark was called off")
-    for future in preparing:
-        future.result()
+    wait(preparing.values())
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, float16")
+    failed = []
     for title, process in processes.items():
+        print(title, flush=True)
         with process:
-            print(f"{title}\n{process.submit(report, title).result()}")
+            try:
+                preparing[title].result()
+                print(process.submit(report, title).result())
+            except Exception:  # the other workloads may still have something to show
+                traceback.print_exc()
+                failed.append(title)
+    if failed:
+        raise SystemExit(f"These failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":
