@@ -28,6 +28,8 @@ class Interception {
   Interception(const Interception&) = delete;
   Interception& operator=(const Interception&) = delete;
 
+  // Throws Refused if this thread's operations cannot be seen.
+  static void check_possible();
   // Whether this thread is being watched or generalized.
   static bool active();
   // Whether what this thread runs now is hidden: part of an operation, or paused.
@@ -35,9 +37,12 @@ class Interception {
   // Calls nest. For code that is not the model's, such as an import.
   static void pause();
   static void resume();
+  // Takes the dispatch key away from a run whose tape is of no use. Higher-order operators fail on
+  // a key that they do not know, and torch.compile would guard on it.
+  static void abandon();
 
  private:
-  c10::impl::IncludeDispatchKeyGuard keys_;
+  c10::impl::IncludeDispatchKeyGuard key_;
   bool outer_optimize_;
 };
 
