@@ -96,6 +96,7 @@ WatchResult Function::watch(Call& call, const Identified& known, bool on_request
   const Signature* signature = nullptr;
   std::unique_ptr<trace::Recorder> recorder;
   if (const auto refusal = attempt(call, [&] {
+        trace::Interception::check_possible();
         signature = &call.prepare_to_watch();
         recorder = std::make_unique<trace::Recorder>(signature->inputs, call);
       })) {

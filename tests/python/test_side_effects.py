@@ -38,7 +38,9 @@ def test_a_known_fallback_is_rarely_watched():
     watched = []
 
     def rest(self, x):
-        watched.append(torch._C._dispatch_tls_is_dispatch_key_included("TESTING_ONLY_GenericMode"))
+        watched.append(
+            torch._C._dispatch_tls_is_dispatch_key_included("TESTING_ONLY_GenericWrapper")
+        )
 
     net = polytrace.wrap(Net(rest))
     for _ in range(600):
