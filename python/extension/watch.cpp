@@ -80,6 +80,7 @@ int Watch::on_event(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObj
       Interception::resume();
       watch->snapshot_.catch_up_with_imports();
     }
+    if (watch->findings_.refusal) Interception::abandon();
     if (watch->findings_.refusal || Interception::hidden()) return 0;
     if (event == PyTrace_CALL) watch->on_call(frame);
     // As `importlib.import_module` does.
@@ -117,7 +118,8 @@ void Watch::on_call(PyFrameObject* frame) {
   } else if (known->second.second == Code::Output) {
     refuse(Reason::ImpureCall, "it logs or warns");
   } else if (known->second.second == Code::Compiled) {
-    refuse(Reason::ForeignMode, "a part of the model is under torch.compile");
+    refuse(Reason::ForeignMode,
+           "a part of the model is under torch.compile or a higher-order operator");
   }
 }
 

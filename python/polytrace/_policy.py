@@ -50,7 +50,7 @@ class Code(enum.IntEnum):
     TRUSTED = 1
     IMPORT = 2  # nothing is watched until it returns
     OUTPUT = 3  # a message is being printed
-    COMPILED = 4  # torch.compile is taking over
+    COMPILED = 4  # torch.compile or a higher-order operator is taking over
 
 
 def _words(text: str) -> frozenset[str]:
@@ -90,6 +90,7 @@ _SPECIAL_CODE = {
     "_log": Code.OUTPUT,
     "_showwarnmsg": Code.OUTPUT,
     "compile_wrapper": Code.COMPILED,
+    "_compute_keyset": Code.COMPILED,
 }
 
 _PURE_MODULES = _words(
