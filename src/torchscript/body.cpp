@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "torchscript/layouts.h"
 #include "torchscript/syntax.h"
 
 namespace polytrace::torchscript {
@@ -86,10 +87,14 @@ class BodyWriter {
     for (const trace::SizeUse& use : general.size_uses) {
       size_uses_[{use.node, use.argument, use.element}] = use.expr;
     }
-    for (const trace::LayoutRead& read : general.layout_reads) {
-      if (read.question == trace::LayoutRead::Question::IsContiguous && read.answer) {
-        assumed_layouts_.emplace(read.value, read.format);
+    for (const trace::LayoutRead& read : required_layouts(general)) {
+      // The inputs' are among the guards.
+      if (std::cmp_greater_equal(read.value, tape.input_count)) {
+        required_layouts_.emplace(read.value, read);
       }
+    }
+    for (const trace::LayoutRead& read : assumed_layouts(general)) {
+      assumed_layouts_.emplace(read.value, read.format);
     }
     for (const ir::Node& node : tape.nodes) {
       for (const ValueId id : node.written) is_written_[tape.values[id].storage] = true;
@@ -143,6 +148,26 @@ class BodyWriter {
     line(
         "  raise RuntimeError(\"a tensor that the model writes in place was contiguous when it "
         "was recorded, and is not now\")");
+  }
+
+  void check_layout(ValueId id) {
+    while (const auto required = required_layouts_.extract(id)) {
+      const trace::LayoutRead& read = required.mapped();
+      line("if not " + layout_condition(read, variable(id)) + ":");
+      line("  raise RuntimeError(" +
+           string_literal("the model branches on layouts, and the recorded side needs " +
+                          layout_wording(read, "t") + " of a tensor t that it computes") +
+           ")");
+    }
+  }
+
+  // TorchScript drops an operation whose result is unused, which would shift every later draw.
+  void keep_draw(const ir::Node& node) {
+    ValueId drawn = node.written.empty() ? kNoValue : node.written[0];
+    ir::for_each_value(node.results, [&](ValueId id) { drawn = id; });
+    if (drawn == kNoValue) return;
+    line("if " + tensor(drawn) + ".numel() < 0:");
+    line("  raise RuntimeError(\"this test only keeps a random draw\")");
   }
 
   std::string device(const c10::Device& taped) {
@@ -277,7 +302,9 @@ class BodyWriter {
                       static_cast<int>(tape_.values[id].dtype), ")"));
       }
       restore_layout(id);
+      check_layout(id);
     });
+    if (node.random) keep_draw(node);
   }
 
   const trace::Tape& tape_;
@@ -287,6 +314,7 @@ class BodyWriter {
   std::vector<bool> is_written_;  // for each storage
   std::map<std::array<size_t, 3>, guards::Expr> size_uses_;
   std::map<ValueId, c10::MemoryFormat> assumed_layouts_;
+  std::multimap<ValueId, trace::LayoutRead> required_layouts_;
   size_t index_ = 0;  // of the node being written
   std::string text_;
 };

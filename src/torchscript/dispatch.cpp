@@ -1,8 +1,10 @@
 #include "torchscript/dispatch.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/cache.h"
+#include "torchscript/layouts.h"
 #include "torchscript/syntax.h"
 
 namespace polytrace::torchscript {
@@ -47,6 +49,11 @@ std::string requirements_of(const runtime::Branch& branch, std::span<const std::
   const std::vector<std::string> names = size_names(tape, inputs);
   for (const guards::Guard& guard : general.guards) {
     require(spelled(guard.condition, sources), guards::to_string(guard, names));
+  }
+  for (const trace::LayoutRead& read : required_layouts(general)) {
+    if (std::cmp_greater_equal(read.value, tape.input_count)) continue;
+    require(layout_condition(read, c10::str("v", read.value)),
+            layout_wording(read, inputs[read.value]) + ", since the model branches on layouts");
   }
   if (branch.only_confirmed) {
     std::vector<std::string> confirmed;

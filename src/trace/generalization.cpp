@@ -102,6 +102,13 @@ bool matches_prediction(const Tape& run, const Generalization& general,
          });
 }
 
+bool has_same_input_layouts(const Tape& run, const Generalization& general) {
+  return std::ranges::all_of(general.layout_reads, [&](const LayoutRead& read) {
+    return std::cmp_greater_equal(read.value, run.input_count) ||
+           read.holds_for(run.values[read.value]);
+  });
+}
+
 graph::Graph concrete_graph(const Tape& tape, std::string result_structure) {
   graph::Graph graph;
   for (size_t id = 0; id < tape.values.size(); ++id) {

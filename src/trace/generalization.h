@@ -34,6 +34,9 @@ Tape instantiate(const Tape& tape, const Generalization& general, std::span<cons
 bool matches_prediction(const Tape& run, const Generalization& general,
                         std::span<const int64_t> sizes);
 
+// Whether the inputs of `run` answer the questions about their layouts as the generalized ones did.
+bool has_same_input_layouts(const Tape& run, const Generalization& general);
+
 // The tape as plain data, with every number as it was.
 graph::Graph concrete_graph(const Tape& tape, std::string result_structure);
 

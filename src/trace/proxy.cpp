@@ -1,5 +1,6 @@
 #include "trace/proxy.h"
 
+#include <algorithm>
 #include <typeinfo>
 #include <utility>
 
@@ -16,6 +17,28 @@ bool ask(const Metadata& metadata, Question question, c10::MemoryFormat format) 
   if (question == Question::HasStridesLike) return layout.is_strides_like(format);
   return layout.is_non_overlapping_and_dense();
 }
+
+// Learns who asked from how the answer is read: `contiguous()` is content with a false no.
+class ContiguityAnswer final : public c10::SymNodeImpl {
+ public:
+  explicit ContiguityAnswer(std::shared_ptr<MetadataReads> reads)
+      : reads_(std::move(reads)), index_(reads_->layout_reads.size() - 1) {}
+
+  bool is_bool() override { return true; }
+  bool is_int() override { return false; }
+  bool is_float() override { return false; }
+  bool has_hint() override { return true; }
+  bool bool_() override { return reads_->layout_reads[index_].answer; }
+  bool guard_bool(const char* /*file*/, int64_t /*line*/) override { return bool_(); }
+  bool guard_or_false(const char* /*file*/, int64_t /*line*/) override {
+    reads_->layout_reads[index_].is_branch = false;
+    return bool_();
+  }
+
+ private:
+  std::shared_ptr<MetadataReads> reads_;
+  size_t index_;
+};
 
 }  // namespace
 
@@ -36,6 +59,7 @@ Proxy::Proxy(ValueId id, const Metadata& metadata, Shape shape,
                                     : c10::VariableVersion(0);
   set_storage_access_should_throw();
   set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
+  has_symbolic_sizes_strides_ = true;  // or `contiguous()` asks just as `is_contiguous()` does
   if (metadata.requires_grad) set_requires_grad(true);
   become(id, metadata, std::move(shape));
 }
@@ -43,6 +67,13 @@ Proxy::Proxy(ValueId id, const Metadata& metadata, Shape shape,
 Proxy* Proxy::of(const at::Tensor& tensor) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   return typeid(impl) == typeid(Proxy) ? static_cast<Proxy*>(&impl) : nullptr;
+}
+
+bool Proxy::has_free_sizes(const at::Tensor& tensor) {
+  const Proxy* proxy = of(tensor);
+  return proxy != nullptr && std::ranges::any_of(proxy->shape_, [&](const guards::Expr& size) {
+           return !proxy->reads_->guards->substitute(size).as_int();
+         });
 }
 
 void Proxy::become(ValueId id, const Metadata& metadata, Shape shape) {
@@ -119,7 +150,8 @@ int64_t Proxy::storage_offset_custom() const {
 c10::SymInt Proxy::sym_storage_offset_custom() const { return storage_offset_custom(); }
 
 c10::SymBool Proxy::sym_is_contiguous_custom(c10::MemoryFormat format) const {
-  return read_layout(Question::IsContiguous, format);
+  read_layout(Question::IsContiguous, format);
+  return c10::SymBool(c10::SymNode(c10::make_intrusive<ContiguityAnswer>(reads_)));
 }
 
 bool Proxy::is_strides_like_custom(c10::MemoryFormat format) const {

@@ -20,6 +20,7 @@ struct LayoutRead {
   Question question;
   c10::MemoryFormat format;
   bool answer;
+  bool is_branch = true;  // as opposed to `contiguous()` seeing whether it has anything to do
 
   bool holds_for(const Metadata& metadata) const;
 };
@@ -40,6 +41,9 @@ class Proxy final : public c10::TensorImpl {
 
   // Null for an ordinary tensor.
   static Proxy* of(const at::Tensor& tensor);
+
+  // Whether the tensor is a proxy with a size that is not pinned.
+  static bool has_free_sizes(const at::Tensor& tensor);
 
   ValueId id() const { return id_; }
   const Shape& shape() const { return shape_; }
