@@ -32,6 +32,7 @@ std::shared_ptr<Derivation> test_derivations(Cache& cache, const BranchSet& bran
     if (derivation->general.read_strides && !same_input_strides(derivation->tape, watched.tape)) {
       continue;
     }
+    if (!has_same_input_layouts(watched.tape, derivation->general)) continue;
     if (derivation->tape.answers() != watched.tape.answers()) continue;
     if (derivation->recipe.same_as(watched.recipe) &&
         same_program(instantiate(derivation->tape, derivation->general, sizes), watched.tape)) {
