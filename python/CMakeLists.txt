@@ -14,6 +14,7 @@ python_add_library(
   extension/policy.cpp
   extension/python_call.cpp
   extension/result.cpp
+  extension/size_disguise.cpp
   extension/snapshot_code.cpp
   extension/snapshot_objects.cpp
   extension/torch_objects.cpp
