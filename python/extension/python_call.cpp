@@ -6,6 +6,7 @@
 #include "arguments.h"
 #include "bytecode.h"
 #include "result.h"
+#include "size_disguise.h"
 #include "torch_objects.h"
 #include "torchscript/lowering.h"
 #include "watch.h"
@@ -126,6 +127,7 @@ class PythonCall final : public runtime::Call {
     std::optional<trace::Refusal> failure;
     py::object repeated;
     try {
+      const SizeDisguise disguise(stand_ins, failure);
       repeated = invoke(engine_.target, call);
     } catch (py::error_already_set& error) {
       if (!error.matches(PyExc_Exception)) {

@@ -181,7 +181,7 @@ def test_a_model_that_reads_strides_is_exported_for_those_alone(path):
 
 def test_contradicted_guards_serve_only_their_confirmed_sizes(path):
     def model(x):
-        return x * (3 if isinstance(x.shape[2], int) and x.shape[2] == 9 else 2)
+        return x * (3 if not hasattr(x.shape[2], "node") and x.shape[2] == 9 else 2)
 
     polytrace.export(model, path, one_picture, [(8, 8), (10, 8), (9, 8)])
     loaded = load(path)

@@ -79,7 +79,8 @@ GENERAL = {
     "inner branch": (halve_and_branch, 2),
     "factors": (lambda self, x: x / x.shape[2] + x.shape[3] ** -0.5 - x.size(2) / x.size(3), 1),
     "factories": (lambda self, x: x * torch.arange(x.shape[3]) + x.new_ones(x.shape[2], 1), 1),
-    "returned sizes": (lambda self, x: (x.shape, x.numel() // 2, x.size(2) / 4, x.size(2) > 7), 1),
+    "returned sizes": (lambda self, x: (x.shape, x.numel() // 2, x.size(2) / 4), 1),
+    "returned comparison": (lambda self, x: (x, x.size(2) > 7), 2),
     "slices": (lambda self, x: x[..., x.shape[3] // 2 :] + 1, 3),
     "rounding": (lambda self, x: F.pad(x, (0, math.ceil(x.shape[3] / 4) * 4 - x.shape[3])), 1),
     "data": (lambda self, x: x.data * self.conv.bias.data.view(4, 1, 1), 1),
@@ -127,7 +128,10 @@ def test_other_uses_of_a_size_are_still_right(name, confirm):
 
 
 def test_a_branch_that_no_symbolic_size_notices_is_caught_by_confirming():
-    pair = Pair(Net(lambda self, x: x + 1 if isinstance(x.size(2), int) and x.size(2) % 2 else -x))
+    def rest(self, x):
+        return x + 1 if not hasattr(x.size(2), "node") and x.size(2) % 2 else -x
+
+    pair = Pair(Net(rest))
     for size in SIZES:
         pair.replays(picture(*size))
     assert "contradicted" in pair.explanation
