@@ -53,6 +53,10 @@ void load() {
 Purity purity_of(PyObject* function) {
   if (!PyCFunction_Check(function)) return Purity::Impure;
   const auto* builtin = reinterpret_cast<PyCFunctionObject*>(function);
+  // Every type's `__new__` has the same definition.
+  if (std::string_view(builtin->m_ml->ml_name) == "__new__") {
+    return ask<Purity>(loaded->purity_of, function);
+  }
   if (const auto known = loaded->purities.find(builtin->m_ml); known != loaded->purities.end()) {
     return known->second;
   }
