@@ -6,7 +6,6 @@ import gc
 import inspect
 import io
 import sys
-import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,13 +100,10 @@ def test_verify_has_each_effect_once():
 
 
 def test_verify_catches_what_cannot_be_seen():
-    settings = types.ModuleType("settings")
-    settings.gain_1 = 1.0
-    net = Net(lambda self, x: x * getattr(settings, f"gain_{x.dim() - 3}"))
-    polytrace.wrap(net, verify=True)(picture())
-    settings.gain_1 = 2.0
+    net = Net(lambda self, x: -x if isinstance(x.size(2), int) and x.size(2) > 8 else x)
+    polytrace.wrap(net, verify=True, confirm=False)(picture(8))
     with pytest.raises(polytrace.VerificationError, match="output 0 differs"):
-        net(picture())
+        net(picture(9))
 
 
 def replicate(model):
