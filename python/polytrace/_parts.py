@@ -3,11 +3,41 @@
 import copy
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any, SupportsIndex, cast
 
 import torch
 
 from ._wrapper import ClassMethod, Options, Wrapper
+
+
+class Attributes(dict[str, Any]):
+    """The `__dict__` of a wrapped module, which lists only what the plain module has.
+
+    A clone made by copying it thus runs its own methods, and not wrappers tied to the original.
+    """
+
+    __slots__ = ()
+
+    def _plain(self) -> dict[str, Any]:
+        return {name: value for name, value in dict.items(self) if not _is_addition(name, value)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._plain())
+
+    def __len__(self) -> int:
+        return len(self._plain())
+
+    def keys(self) -> Any:
+        return self._plain().keys()
+
+    def values(self) -> Any:
+        return self._plain().values()
+
+    def items(self) -> Any:
+        return self._plain().items()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
 
 
 class Installation:
@@ -22,7 +52,7 @@ class Installation:
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self.model = model
         self.wrappers: list[Wrapper] = []
-        attributes = vars(model)
+        attributes = Attributes(dict.items(vars(model)))
         for name in ("forward", "encode", "decode") if is_autoencoder(model) else ("forward",):
             # accelerate's hooks stay outside: they move weights, and reinstall this attribute.
             slot = "_old_forward" if name == "forward" and "_hf_hook" in attributes else name
@@ -37,6 +67,7 @@ class Installation:
         ]:
             if name not in attributes or _is_override(attributes[name]):
                 attributes[name] = override
+        object.__setattr__(model, "__dict__", attributes)
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Installation | None":
@@ -72,11 +103,7 @@ class Installation:
                 engine.release(all=False)
 
     def remove(self) -> None:
-        attributes = vars(self.model)
-        plain = self._without_wrappers(attributes)
-        for name in attributes.keys() - plain.keys():
-            del attributes[name]
-        attributes.update(plain)
+        object.__setattr__(self.model, "__dict__", self._without_wrappers(vars(self.model)))
         for wrapper in self.wrappers:
             wrapper.engine = None  # for whoever still holds it
 
@@ -95,6 +122,13 @@ def _is_override(value: object) -> bool:
     return isinstance(
         value.__self__ if isinstance(value, types.MethodType) else value, Installation
     )
+
+
+def _is_addition(name: str, value: object) -> bool:
+    """Whether the plain module finds this attribute on its class."""
+    if isinstance(value, Wrapper):
+        return isinstance(value.target, ClassMethod) and value.target.name == name
+    return _is_override(value)
 
 
 def parts_of(model: object) -> list[torch.nn.Module]:
