@@ -9,14 +9,17 @@ python_add_library(
   extension/bytecode.cpp
   extension/checks.cpp
   extension/engine.cpp
+  extension/interrupts.cpp
   extension/module.cpp
   extension/objects.cpp
+  extension/orphans.cpp
   extension/policy.cpp
   extension/python_call.cpp
   extension/result.cpp
   extension/size_disguise.cpp
   extension/snapshot_code.cpp
   extension/snapshot_objects.cpp
+  extension/taps.cpp
   extension/torch_objects.cpp
   extension/torchscript.cpp
   extension/tree.cpp

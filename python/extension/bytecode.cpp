@@ -3,6 +3,7 @@
 #include <opcode.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace polytrace::python {
 namespace {
@@ -14,6 +15,7 @@ struct Instruction {
   Use use;
   bool writes;
   int offset;
+  bool leads_to_attribute = false;
 };
 
 std::vector<Instruction> instructions_with_names(PyCodeObject* code) {
@@ -21,14 +23,19 @@ std::vector<Instruction> instructions_with_names(PyCodeObject* code) {
   const auto* units = reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(bytes.ptr()));
   std::vector<Instruction> found;
   int argument = 0;
+  bool follows_a_name = false;
   for (int offset = 0; offset < PyBytes_GET_SIZE(bytes.ptr()); offset += 2) {
     const int opcode = units[offset];
+    if (opcode == CACHE) continue;
     argument |= units[offset + 1];
     if (opcode == EXTENDED_ARG) {
       argument <<= 8;
       continue;
     }
+    const bool has_owner = std::exchange(follows_a_name, false);
     const auto add = [&](int flag_bits, Use use, bool writes) {
+      if (has_owner && use == Use::Attribute) found.back().leads_to_attribute = true;
+      follows_a_name = true;
       found.push_back(
           {PyTuple_GET_ITEM(code->co_names, argument >> flag_bits), use, writes, offset});
     };
@@ -69,11 +76,14 @@ CodeNames::CodeNames(PyCodeObject* code, PyObject* module_globals) {
     if (instruction.use == Use::Global) add_once(globals, instruction.name);
     if (instruction.use == Use::Import) add_once(imports, instruction.name);
     if (instruction.use == Use::Attribute) add_once(attributes, instruction.name);
+    if (!instruction.leads_to_attribute) add_once(handed_on, instruction.name);
   }
   const auto has = [](const std::vector<PyObject*>& names, std::string_view wanted) {
     return std::ranges::find(names, wanted, text_of) != names.end();
   };
-  if (has(globals, "sys") && has(attributes, "modules")) {
+  if ((has(globals, "sys") || has(imports, "sys")) && has(attributes, "modules")) {
+    picked_attributes = attributes;
+    std::erase_if(picked_attributes, [](PyObject* name) { return text_of(name) == "modules"; });
     if (PyObject* own = PyDict_GetItemString(module_globals, "__name__")) imports.push_back(own);
     for (const py::handle constant : py::handle(code->co_consts)) {
       if (PyUnicode_Check(constant.ptr())) imports.push_back(constant.ptr());

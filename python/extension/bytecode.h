@@ -16,6 +16,10 @@ struct CodeNames {
   std::vector<PyObject*> imports;  // with what it may look up in `sys.modules`
   // Attributes, and string constants that `getattr` could use as one.
   std::vector<PyObject*> attributes;
+  // The globals and attributes that it uses for more than reading an attribute of theirs.
+  std::vector<PyObject*> handed_on;
+  // If it uses `sys.modules`, the attributes that it may read from a module found there.
+  std::vector<PyObject*> picked_attributes;
 };
 
 // "file.py:12"

@@ -1,7 +1,10 @@
 #include "checks.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "torch_objects.h"
 #include "trace/proxy.h"
@@ -227,6 +230,37 @@ std::optional<Label> Checks::first_change() {
   return change;
 }
 
+std::vector<PyObject*> Checks::displaced() {
+  std::vector<PyObject*> found;
+  const auto add = [&](PyObject* known, PyObject* now) {
+    if (known != nullptr && known != now) found.push_back(known);
+  };
+  for (const Field& field : fields_) add(field.value, *field.address);
+  for (const Name& name : names_) add(name.value, PyDict_GetItem(name.dict, name.name));
+  for (const List& list : lists_) {
+    for (uint32_t i = 0; i < list.items.size; ++i) {
+      add(items_[list.items.begin + i],
+          i < PyList_GET_SIZE(list.list) ? PyList_GET_ITEM(list.list, i) : nullptr);
+    }
+  }
+  for (Dict& dict : dicts_) {
+    if (!change_in(dict)) continue;
+    ska::flat_hash_set<PyObject*> present;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(dict.dict, &position, &key, &value) != 0;) {
+      present.insert({key, value});
+    }
+    for (PyObject* item : std::span(items_).subspan(dict.items.begin, dict.items.size)) {
+      if (present.count(item) == 0) found.push_back(item);
+    }
+  }
+  for (const Reading& reading : std::vector(readings_)) {
+    if (change_in(reading)) add(reading.value, nullptr);
+  }
+  return found;
+}
+
 void Checks::drop_changed() {
   for_each_kind([&](auto& checks) {
     std::decay_t<decltype(checks)> unchanged;
@@ -246,10 +280,10 @@ std::vector<py::object> Checks::items_in(Span span) const {
 }
 
 // Works on copies: what it overwrites may have a finalizer, which lets other threads in.
-void Checks::restore() {
+void Checks::restore(bool handler_ran) {
   // With other threads about, a change is known to be the pass's only by what it left there.
   PyThreadState* first = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-  const bool alone = PyThreadState_Next(first) == nullptr;
+  const bool alone = !handler_ran && PyThreadState_Next(first) == nullptr;
   const auto is_ours = [&](PyObject* changed) { return alone || holds_stand_in(changed, 4); };
   for (const Field& field : std::vector(fields_)) {
     const bool is_class = field.value != nullptr && PyType_Check(field.value);

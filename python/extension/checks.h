@@ -27,7 +27,7 @@ class Checks {
 
   // Everything that a check mentions is kept alive here, so that no address is reused.
   PyObject* keep(py::object object);
-  size_t kept_count() const { return kept_.size(); }
+  const std::vector<py::object>& kept() const { return kept_; }
   int traverse(visitproc visit, void* arg) const;
 
   // The pointer at `address`, in an object that is kept.
@@ -47,8 +47,11 @@ class Checks {
 
   // What is no longer as it was, if anything.
   std::optional<Label> first_change();
-  // Puts back what can be: fields, names, dicts and lists.
-  void restore();
+  // The objects that are no longer where they were. They are among those kept.
+  std::vector<PyObject*> displaced();
+  // Puts back what can be: fields, names, dicts and lists. `handler_ran` tells that a signal's
+  // handler may have made some of the changes.
+  void restore(bool handler_ran);
   // Stops checking whatever has changed.
   void drop_changed();
 

@@ -3,15 +3,32 @@
 #include <algorithm>
 #include <utility>
 
+#include "orphans.h"
 #include "python_call.h"
 
 namespace polytrace::python {
+namespace {
+
+// Guarded by the GIL. Never destroyed, since an engine may outlive the statics.
+std::vector<Engine*>& all_engines() {
+  static auto* const engines = new std::vector<Engine*>();
+  return *engines;
+}
+
+// Its Python object, which keeps it alive while other threads run.
+py::object owner_of(Engine* engine) { return py::cast(engine, py::return_value_policy::reference); }
+
+}  // namespace
 
 Engine::Engine(py::object target, std::string name, std::string source,
                std::vector<std::string> parameters, Options options)
     : target(std::move(target)),
       parameters(std::move(parameters)),
-      function(std::move(name), std::move(source), std::move(options)) {}
+      function(std::move(name), std::move(source), std::move(options)) {
+  all_engines().push_back(this);
+}
+
+Engine::~Engine() { std::erase(all_engines(), this); }
 
 py::object Engine::call(const py::tuple& args, const py::dict& kwargs) {
   return make_call(*this, args, kwargs);
@@ -24,18 +41,26 @@ std::vector<std::shared_ptr<Snapshot>> Engine::snapshots() const {
   return all;
 }
 
+std::vector<std::shared_ptr<Snapshot>> Engine::snapshots_with_given_up() const {
+  std::vector<std::shared_ptr<Snapshot>> all = snapshots();
+  if (given_up_) all.push_back(given_up_);
+  return all;
+}
+
 std::shared_ptr<Snapshot> Engine::find_snapshot(std::string* change) {
   for (const auto& snapshot : snapshots()) {
-    if (snapshot->is_bloated()) {
+    if (snapshot->is_spent()) {
       drop(snapshot);
     } else if (const auto label = snapshot->checks.first_change()) {
       if (change != nullptr && change->empty()) *change = label->text();
     } else {
       const auto place = std::ranges::find(recent_, snapshot);
       if (place != recent_.end()) std::rotate(recent_.begin(), place, place + 1);
+      free_replaced(snapshot.get());
       return snapshot;
     }
   }
+  free_replaced(nullptr);
   return nullptr;
 }
 
@@ -43,7 +68,42 @@ std::shared_ptr<Snapshot> Engine::take_snapshot() {
   auto snapshot = std::make_shared<Snapshot>(target.ptr());
   const auto replaced = std::exchange(unbound_, snapshot);
   const auto outdated = std::exchange(given_up_, nullptr);
+  // The model's other methods and wrapped parts may not be called again.
+  std::vector<py::object> relatives;
+  for (Engine* engine : all_engines()) {
+    if (engine != this && snapshot->contains(engine->target.ptr()))
+      relatives.push_back(owner_of(engine));
+  }
+  for (const py::object& relative : relatives)
+    relative.cast<Engine&>().free_replaced(snapshot.get());
   return snapshot;
+}
+
+void Engine::free_replaced(const Snapshot* current) {
+  for (const auto& snapshot : snapshots_with_given_up()) {
+    if (snapshot.get() != current && !snapshot->is_anchored_beside(current))
+      free_orphans_of(*snapshot, current);
+  }
+}
+
+void Engine::free_orphans_of(Snapshot& snapshot, const Snapshot* current) {
+  const std::vector<PyObject*> displaced = snapshot.checks.displaced();
+  if (displaced.empty()) return snapshot.anchor_beside(current, {});
+  std::vector<std::shared_ptr<Snapshot>> all;
+  std::vector<Engine*> owners;
+  for (Engine* engine : all_engines()) {
+    for (auto& held : engine->snapshots_with_given_up()) {
+      all.push_back(std::move(held));
+      owners.push_back(engine);
+    }
+  }
+  const Orphans orphans(displaced, current, all);
+  snapshot.anchor_beside(current, orphans.anchors_in(snapshot));
+  std::vector<std::pair<py::object, std::shared_ptr<Snapshot>>> useless;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (orphans.are_kept_by(*all[i])) useless.emplace_back(owner_of(owners[i]), all[i]);
+  }
+  for (const auto& [owner, held] : useless) owner.cast<Engine&>().drop(held);
 }
 
 void Engine::keep(const std::shared_ptr<Snapshot>& snapshot) {
@@ -56,6 +116,7 @@ void Engine::keep(const std::shared_ptr<Snapshot>& snapshot) {
 void Engine::drop(const std::shared_ptr<Snapshot>& snapshot) {
   std::erase(recent_, snapshot);
   if (unbound_ == snapshot) unbound_ = nullptr;
+  if (given_up_ == snapshot) given_up_ = nullptr;
   function.forget(snapshot->id);
 }
 

@@ -16,6 +16,9 @@ class Engine {
  public:
   Engine(py::object target, std::string name, std::string source,
          std::vector<std::string> parameters, Options options);
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
 
   py::object call(const py::tuple& args, const py::dict& kwargs);
 
@@ -41,7 +44,12 @@ class Engine {
 
  private:
   std::vector<std::shared_ptr<Snapshot>> snapshots() const;
+  std::vector<std::shared_ptr<Snapshot>> snapshots_with_given_up() const;
   void drop(const std::shared_ptr<Snapshot>& snapshot);
+  // Drops the snapshots that can never hold again, since what they expect is gone but for them.
+  // `current` is one that holds, or null.
+  void free_replaced(const Snapshot* current);
+  static void free_orphans_of(Snapshot& snapshot, const Snapshot* current);
 
   std::vector<std::shared_ptr<Snapshot>> recent_;  // the most recently used first
   std::shared_ptr<Snapshot> unbound_;              // the latest one that nothing depends on

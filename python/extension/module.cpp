@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "engine.h"
+#include "interrupts.h"
 #include "policy.h"
 #include "torchscript.h"
 #include "weights.h"
@@ -34,6 +35,7 @@ void support_collection(PyHeapTypeObject* heap_type) {
 
 PYBIND11_MODULE(_C, module) {
   policy::load();
+  find_main_thread();
   py::register_local_exception<FallbackError>(module, "FallbackError", PyExc_RuntimeError);
   py::register_local_exception<VerificationError>(module, "VerificationError", PyExc_RuntimeError);
   module.def("is_disabled", &runtime::is_disabled);

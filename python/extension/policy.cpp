@@ -1,5 +1,6 @@
 #include "policy.h"
 
+#include <set>
 #include <unordered_map>
 
 namespace polytrace::python::policy {
@@ -30,13 +31,18 @@ struct Policy {
   py::handle is_pure_script = lookup("is_pure_script");
   py::handle holder_of = lookup("holder_of");
   py::handle kind_of_code = lookup("kind_of_code");
-  py::handle is_library = lookup("is_library");
-  py::handle is_fixed_class = lookup("is_fixed_class");
+  py::handle purity_of_class = lookup("purity_of_class");
+  py::handle describe = lookup("describe");
+  py::handle is_library_class = lookup("is_library_class");
+  py::handle tables = lookup("LIBRARY_TABLES");
+  py::handle instance_test = lookup("INSTANCE_TEST");
+  py::handle subclass_test = lookup("SUBCLASS_TEST");
   py::handle opaque = lookup("OPAQUE_CLASSES");
   py::handle loggers = lookup("LOGGER_CLASSES");
   py::handle by_identity = lookup("IDENTITY_CLASSES");
   py::handle partial = lookup("PARTIAL_CLASS");
   py::handle namespace_class = lookup("NAMESPACE_CLASS");
+  std::set<std::string, std::less<>> libraries;
   std::unordered_map<const PyMethodDef*, Purity> purities;
   std::unordered_map<const PyTypeObject*, Holder> holders;
 };
@@ -47,6 +53,7 @@ Policy* loaded = nullptr;
 
 void load() {
   loaded = new Policy();
+  for (const py::handle name : lookup("LIBRARIES")) loaded->libraries.emplace(text_of(name.ptr()));
   native_base(&PyBaseObject_Type);
 }
 
@@ -67,6 +74,10 @@ Purity purity_of(PyObject* function) {
   return loaded->purities[builtin->m_ml] = purity;
 }
 
+Purity purity_of_class(PyTypeObject* native) {
+  return ask<Purity>(loaded->purity_of_class, as_object(native));
+}
+
 std::string name_of_builtin(PyObject* function) {
   return loaded->name_of_builtin(py::handle(function)).cast<std::string>();
 }
@@ -79,11 +90,24 @@ bool is_pure_script(PyObject* function) {
   return loaded->is_pure_script(py::handle(function)).cast<bool>();
 }
 
+py::object describe(PyObject* object) { return loaded->describe(py::handle(object)); }
+
+bool is_instance_test(PyObject* function) { return function == loaded->instance_test.ptr(); }
+bool is_subclass_test(PyObject* function) { return function == loaded->subclass_test.ptr(); }
+
+py::object test_subclass(PyObject* pair) {
+  return checked(PyObject_Call(loaded->subclass_test.ptr(), pair, nullptr));
+}
+
 Holder holder_of(PyTypeObject* native) {
   if (const auto known = loaded->holders.find(native); known != loaded->holders.end()) {
     return known->second;
   }
-  const auto holder = ask<Holder>(loaded->holder_of, as_object(native));
+  const bool has_unlisted_ways_in =
+      native->tp_getattro != PyObject_GenericGetAttr ||
+      (native->tp_as_buffer != nullptr && native->tp_as_buffer->bf_getbuffer != nullptr);
+  const auto holder =
+      ask<Holder>(loaded->holder_of, as_object(native), has_unlisted_ways_in ? Py_True : Py_False);
   Py_INCREF(native);
   return loaded->holders[native] = holder;
 }
@@ -95,14 +119,19 @@ Code kind_of_code(PyCodeObject* code, PyObject* globals) {
 }
 
 bool is_library(PyObject* module_name) {
-  return module_name != nullptr && PyUnicode_Check(module_name) &&
-         loaded->is_library(py::handle(module_name)).cast<bool>();
+  const std::string_view name = text_of(module_name);
+  return loaded->libraries.contains(name.substr(0, name.find('.')));
 }
 
-bool is_fixed_class(PyObject* type) {
-  const auto flags = reinterpret_cast<PyTypeObject*>(type)->tp_flags;
-  return (flags & Py_TPFLAGS_IMMUTABLETYPE) != 0 ||
-         loaded->is_fixed_class(py::handle(type)).cast<bool>();
+bool is_library_class(PyTypeObject* type) {
+  return loaded->is_library_class(py::handle(as_object(type))).cast<bool>();
+}
+
+bool is_library_table(PyObject* object) {
+  for (const py::handle table : loaded->tables) {
+    if (table.ptr() == object) return true;
+  }
+  return false;
 }
 
 bool is_opaque(PyObject* object) { return is_any_of(object, loaded->opaque); }

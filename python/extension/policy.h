@@ -19,7 +19,9 @@ enum class Holder : uint8_t {
   Bytes,
   Scalar,
   Unguardable,
-  Script
+  Script,
+  Value,
+  Described
 };
 enum class Code : uint8_t { Model, Trusted, Import, Output, Compiled };
 
@@ -28,17 +30,28 @@ void load();
 
 // For a built-in function or method.
 Purity purity_of(PyObject* function);
+// For a class written in C, whose constructor and operators nothing reports.
+Purity purity_of_class(PyTypeObject* native);
 std::string name_of_builtin(PyObject* function);
 py::object setting_behind(PyObject* function);
 bool is_pure_script(PyObject* function);
+// The state of an object whose holder is `Described`.
+py::object describe(PyObject* object);
+// Whether calling it asks an abstract class about an instance, or about a class.
+bool is_instance_test(PyObject* function);
+bool is_subclass_test(PyObject* function);
+// Asks again, for the tuple of an abstract class and a class.
+py::object test_subclass(PyObject* pair);
 // For an instance of a type written in C that polytrace has no code of its own for.
 Holder holder_of(PyTypeObject* native);
 Code kind_of_code(PyCodeObject* code, PyObject* globals);
 
-// Whether a module of this name is part of Python, NumPy or PyTorch.
+// Whether a module of this name is part of Python, NumPy or PyTorch. Runs no Python code.
 bool is_library(PyObject* module_name);
-// A class whose attributes are not guarded.
-bool is_fixed_class(PyObject* type);
+// A class whose data are not looked into.
+bool is_library_class(PyTypeObject* type);
+// A dict through which users change what trusted code does.
+bool is_library_table(PyObject* object);
 // An object that is not looked into.
 bool is_opaque(PyObject* object);
 bool is_logger(PyObject* object);

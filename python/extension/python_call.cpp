@@ -5,6 +5,7 @@
 #include "api/warming.h"
 #include "arguments.h"
 #include "bytecode.h"
+#include "interrupts.h"
 #include "result.h"
 #include "size_disguise.h"
 #include "torch_objects.h"
@@ -45,6 +46,26 @@ class PythonCall final : public runtime::Call {
     return arguments_ ? arguments_->signature().inputs.tensors : std::vector<at::Tensor>();
   }
 
+  // Whatever `work` made of an interrupt, that is what the caller gets.
+  template <class Work>
+  auto unless_interrupted(Work&& work) {
+    try {
+      auto outcome = work();
+      findings_.interrupt.rethrow();
+      return outcome;
+    } catch (...) {
+      findings_.interrupt.rethrow();
+      throw;
+    }
+  }
+
+  void check_interrupt() override {
+    if (!on_main_thread()) return;
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() < 0) findings_.interrupt.keep(py::error_already_set());
+    findings_.interrupt.rethrow();
+  }
+
   std::string locate() override {
     const py::gil_scoped_acquire gil;
     return model_line();
@@ -75,6 +96,7 @@ class PythonCall final : public runtime::Call {
 
   const runtime::Signature& prepare_to_watch() override {
     if (!Watch::is_possible()) throw Refused(Reason::ForeignMode, "a debugger is making the call");
+    is_watching_ = true;
     if (snapshot_) {
       snapshot_->catch_up_with_memos();
     } else {
@@ -98,8 +120,14 @@ class PythonCall final : public runtime::Call {
   void run() override { result = invoke(engine_.target, call_); }
 
   void run_watched() override {
-    const Watch watch(*snapshot_, findings_);
-    run();
+    try {
+      const Watch watch(*snapshot_, findings_);
+      run();
+    } catch (const py::error_already_set& error) {
+      // The handler was taken for a part of the model.
+      if (is_interrupt(error)) snapshot_->abandon();
+      throw;
+    }
   }
 
   void check_purity(const std::optional<trace::Refusal>& found) override {
@@ -122,29 +150,11 @@ class PythonCall final : public runtime::Call {
   std::optional<uint64_t> code_entered() override { return findings_.code_hash; }
 
   runtime::Outcome run_without_data(std::span<const at::Tensor> stand_ins) override {
-    const py::object call = arguments_->rebuild(stand_ins);
-    const Arguments arguments(call, snapshot_.get());
-    std::optional<trace::Refusal> failure;
-    py::object repeated;
-    try {
-      const SizeDisguise disguise(stand_ins, failure);
-      repeated = invoke(engine_.target, call);
-    } catch (py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) {
-        snapshot_->checks.restore();
-        throw;
-      }
-      const std::string_view message = error.what();
-      failure = {Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))),
-                 line_of(error)};
-    }
-    // A size may have been stored, for one: as a plain number it was no change.
-    if (const auto label = snapshot_->checks.first_change()) {
-      failure = {Reason::ChangesState, label->text(), snapshot_->line_changing(*label)};
-      snapshot_->checks.restore();
-    }
-    if (failure) throw Refused(*failure);
-    return take_apart(repeated.ptr(), arguments, *snapshot_, nullptr);
+    return unless_interrupted([&] {
+      const SignalRelay relay(findings_.interrupt);
+      findings_.interrupt.rethrow();
+      return repeat(stand_ins, relay);
+    });
   }
 
   void keep_state() override { engine_.keep(snapshot_); }
@@ -160,10 +170,44 @@ class PythonCall final : public runtime::Call {
 
   void note_error(const std::exception& error) override {
     const auto* python_error = dynamic_cast<const py::error_already_set*>(&error);
-    if (python_error != nullptr && !python_error->matches(PyExc_Exception)) throw *python_error;
+    if (python_error != nullptr && is_interrupt(*python_error))
+      findings_.interrupt.keep(*python_error);
+    if (findings_.interrupt && is_watching_ && snapshot_) snapshot_->abandon();
+    findings_.interrupt.rethrow();
   }
 
  private:
+  runtime::Outcome repeat(std::span<const at::Tensor> stand_ins, const SignalRelay& relay) {
+    const py::object call = arguments_->rebuild(stand_ins);
+    const Arguments arguments(call, snapshot_.get());
+    std::optional<trace::Refusal> failure;
+    py::object repeated;
+    try {
+      const SizeDisguise disguise(stand_ins, failure);
+      repeated = invoke(engine_.target, call);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) findings_.interrupt.keep(error);
+      const std::string_view message = error.what();
+      failure = {Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))),
+                 line_of(error)};
+    }
+    handler_ran_ = handler_ran_ || relay.ran_a_handler();
+    std::optional<Label> change;
+    try {
+      change = snapshot_->checks.first_change();
+    } catch (const py::error_already_set&) {
+      snapshot_->checks.restore(/*handler_ran=*/true);
+      throw;
+    }
+    // A size may have been stored, for one: as a plain number it was no change.
+    if (change) {
+      failure = {Reason::ChangesState, change->text(), snapshot_->line_changing(*change)};
+      snapshot_->checks.restore(handler_ran_);
+    }
+    if (failure) throw Refused(*failure);
+    return take_apart(repeated.ptr(), arguments, *snapshot_, nullptr);
+  }
+
   const Arguments& read_arguments() {
     arguments_ = std::make_unique<Arguments>(call_, snapshot_.get());
     return *arguments_;
@@ -175,6 +219,8 @@ class PythonCall final : public runtime::Call {
   std::unique_ptr<Arguments> arguments_;
   std::string change_;
   Findings findings_;
+  bool is_watching_ = false;
+  bool handler_ran_ = false;  // in any pass without data
 };
 
 // The real call is made out of the tracer's sight, and the guarded dispatch is traced in its place.
@@ -187,7 +233,7 @@ py::object call_under_tracer(Engine& engine, const py::object& arguments) {
   torchscript::without_tracing([&] {
     watched = api::settle([&] {
       call = std::make_unique<PythonCall>(engine, arguments);
-      return engine.function.force_watch(*call);
+      return call->unless_interrupted([&] { return engine.function.force_watch(*call); });
     });
   });
   const std::string& name = engine.function.name();
@@ -205,7 +251,7 @@ py::object call_under_tracer(Engine& engine, const py::object& arguments) {
 
 runtime::WatchResult watch_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
   PythonCall call(engine, py::make_tuple(args, kwargs));
-  return engine.function.force_watch(call);
+  return call.unless_interrupted([&] { return engine.function.force_watch(call); });
 }
 
 py::object make_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
@@ -213,8 +259,10 @@ py::object make_call(Engine& engine, const py::tuple& args, const py::dict& kwar
     return call_under_tracer(engine, py::make_tuple(args, kwargs));
   }
   PythonCall call(engine, py::make_tuple(args, kwargs));
-  engine.function(call);
-  return std::move(call.result);
+  return call.unless_interrupted([&] {
+    engine.function(call);
+    return std::move(call.result);
+  });
 }
 
 }  // namespace polytrace::python

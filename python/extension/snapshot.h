@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "bytecode.h"
 #include "checks.h"
 #include "policy.h"
 #include "runtime/call.h"
@@ -19,6 +20,12 @@ namespace polytrace::python {
 // It only grows: what a later call adds makes earlier bindings stricter, never wrong.
 class Snapshot {
  public:
+  // An object that the model has let go of and someone else holds, with its reference count.
+  struct Anchor {
+    PyObject* object;
+    Py_ssize_t references;
+  };
+
   explicit Snapshot(PyObject* model);
 
   const runtime::StateId id;
@@ -28,10 +35,14 @@ class Snapshot {
   void add_root(PyObject* object);
   // Guards what a function is about to read. Called before its first line runs.
   policy::Code enter(PyCodeObject* code, PyObject* globals);
-  // Guards a module that the running code has been handed.
-  void add_module(PyObject* module);
-  // Guards the global setting that a built-in function depends on.
+  // Guards a module that `code` has been handed, and what the code names in it.
+  void add_module(PyObject* module, PyCodeObject* code, PyObject* globals);
+  // Guards a name that code of this kind is about to look up or assign in a module.
+  void add_lookup(PyObject* module, PyObject* name, policy::Code kind);
+  // Guards the global setting that a built-in function or class depends on.
   void add_setting(PyObject* getter);
+  // Guards whether `type` counts as a subclass of an abstract class.
+  void add_subclass_test(PyObject* abstract, PyObject* type);
   // Each picks up what has appeared since the last look.
   void catch_up_with_imports();
   void catch_up_with_memos();
@@ -43,8 +54,14 @@ class Snapshot {
   bool holds(const at::Generator& generator) const;
   // Set once the walk has met something that no check can cover.
   const std::optional<trace::Refusal>& refusal() const { return refusal_; }
-  // Calls keep bringing new objects to guard, so it is time to start again.
-  bool is_bloated() const;
+  // For one that was interrupted as it grew, and may have gaps.
+  void abandon();
+  // It is abandoned, or calls keep bringing new objects to guard, so it is time to start again.
+  bool is_spent() const;
+  // Notes what keeps its objects in use while `current` holds, so that it need not be searched for
+  // orphans until a count changes.
+  void anchor_beside(const Snapshot* current, std::vector<Anchor> anchors);
+  bool is_anchored_beside(const Snapshot* current) const;
   // The line that most likely changed what `label` names, or nothing.
   std::string line_changing(const Label& label) const;
 
@@ -60,6 +77,8 @@ class Snapshot {
   };
   struct ModuleRecord {
     ska::flat_hash_set<PyObject*> names;
+    ska::flat_hash_set<PyObject*> shallow_names;
+    bool is_whole = false;
     std::optional<bool> is_library;
   };
   struct Import {
@@ -79,6 +98,7 @@ class Snapshot {
   void visit_attributes(PyObject* object, Label label);
   void visit_dict(PyObject* dict, Label label, PyTypeObject* owner);
   void visit_class(PyTypeObject* type);
+  void visit_library_class(PyTypeObject* type);
   void visit_function(PyObject* function, Label label);
   void visit_closure(PyObject* function);
   void visit_tensor(PyObject* tensor, Label label);
@@ -89,13 +109,22 @@ class Snapshot {
   void refuse(std::string detail, trace::Reason reason = trace::Reason::UnguardableState);
 
   void discover(PyCodeObject* code, PyObject* globals);
+  void discover_in_library(PyCodeObject* code, PyObject* globals);
   void resolve_imports(PyCodeObject* code, PyObject* globals);
   // Guards `name` in a namespace, once. Returns its value, or null.
   PyObject* guard_name(PyObject* dict, PyObject* name);
+  // Guards which object the name stands for, and looks into it only if it is code.
+  PyObject* guard_shallowly(PyObject* dict, PyObject* name);
+  void guard_namespace(PyObject* dict);
   // Guards the attributes that one code object names, in a module and the modules it leads to.
-  void follow_module(PyObject* module, const std::vector<PyObject*>& attributes);
+  void follow_module(PyObject* module, const CodeNames& names);
+  // For code that picks from `sys.modules`.
+  void follow_any_module(const std::vector<PyObject*>& attributes);
   // For a module that any code might get hold of.
   void follow_module_everywhere(PyObject* module);
+  // The same for a library's module, whose data are not looked into.
+  void follow_library_everywhere(PyObject* module);
+  void guard_in_library(PyObject* module, PyObject* name);
   void guard_if_present(PyObject* module, PyObject* name);
 
   std::deque<Pending> pending_;
@@ -106,11 +135,16 @@ class Snapshot {
   std::vector<PyCodeObject*> entered_;
   std::unordered_map<PyObject*, ModuleRecord> namespaces_;
   std::vector<PyObject*> open_modules_;
+  std::vector<PyObject*> open_libraries_;
   std::vector<PyObject*> attribute_names_;
   ska::flat_hash_set<PyObject*> attribute_name_set_;
   std::vector<Import> imports_;
   std::vector<Memo> memos_;
+  std::set<std::pair<PyObject*, PyObject*>> subclass_tests_;
+  std::vector<Anchor> anchors_;
+  runtime::StateId anchored_beside_ = runtime::kUnknownState;
   size_t roots_ = 0;
+  bool abandoned_ = false;
   std::optional<trace::Refusal> refusal_;
 };
 

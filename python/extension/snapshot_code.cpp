@@ -3,7 +3,6 @@
 #include <array>
 #include <utility>
 
-#include "bytecode.h"
 #include "snapshot.h"
 
 namespace polytrace::python {
@@ -12,6 +11,23 @@ namespace {
 // Attributes of a tensor that change unseen and that no guard covers.
 constexpr std::array<std::string_view, 4> kUnguardedAttributes{"_version", "grad", "_base",
                                                                "_cdata"};
+
+// They lead to a module's whole namespace, where nothing reports what is read.
+constexpr std::array<std::string_view, 2> kNamespaceAttributes{"__globals__", "__builtins__"};
+
+// They lead to the import system, and from there to the whole process.
+bool is_import_machinery(PyObject* name) {
+  const std::string_view text = text_of(name);
+  return text == "__spec__" || text == "__loader__" || text == "__builtins__";
+}
+
+py::object interned(PyObject* name) {
+  PyObject* exact = checked(PyUnicode_FromObject(name)).release().ptr();
+  PyUnicode_InternInPlace(&exact);
+  return py::reinterpret_steal<py::object>(exact);
+}
+
+PyObject* name_of_namespace(PyObject* dict) { return PyDict_GetItemString(dict, "__name__"); }
 
 PyFunctionObject& function_in(PyObject* object) {
   return *reinterpret_cast<PyFunctionObject*>(object);
@@ -43,7 +59,7 @@ void Snapshot::visit_function(PyObject* object, Label label) {
   CodeRecord& record = code_[code];
   if (record.globals == nullptr) {
     record.functions.push_back(object);
-  } else if (record.kind == policy::Code::Model || function.func_closure != nullptr) {
+  } else {
     visit_closure(object);
   }
 }
@@ -52,6 +68,7 @@ void Snapshot::visit_closure(PyObject* object) {
   PyFunctionObject& function = function_in(object);
   const Label label{nullptr, checks.keep(borrow(function.func_name))};
   checks.add_field(&function.func_code, label);
+  checks.add_field(&function.func_name, label);
   for (PyObject** defaults : {&function.func_defaults, &function.func_kwdefaults}) {
     checks.add_field(defaults, label);
     reach(*defaults, label);
@@ -72,13 +89,9 @@ policy::Code Snapshot::enter(PyCodeObject* code, PyObject* globals) {
   hold(globals);
   record.kind = kind;
   record.globals = globals;
-  // A library's decorator still holds the model's function in its closure.
-  for (PyObject* function : std::exchange(record.functions, {})) {
-    if (kind == policy::Code::Model || function_in(function).func_closure != nullptr) {
-      visit_closure(function);
-    }
-  }
+  for (PyObject* function : std::exchange(record.functions, {})) visit_closure(function);
   if (kind == policy::Code::Model) discover(code, globals);
+  if (kind == policy::Code::Trusted) discover_in_library(code, globals);
   drain();
   return kind;
 }
@@ -89,12 +102,15 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
   for (PyObject* name : names.globals) {
     PyObject* value = guard_name(globals, name);
     if (value == nullptr) value = guard_name(PyEval_GetBuiltins(), name);
-    if (value != nullptr && PyModule_Check(value)) follow_module(value, names.attributes);
+    if (value == nullptr || !PyModule_Check(value)) continue;
+    follow_module(value, names);
+    if (std::ranges::count(names.handed_on, name) != 0) follow_library_everywhere(value);
   }
   if (!names.imports.empty()) {
     imports_.push_back({code, globals});
     resolve_imports(code, globals);
   }
+  if (!names.picked_attributes.empty()) follow_any_module(names.picked_attributes);
   const bool is_library = policy::is_library(PyDict_GetItemString(globals, "__name__"));
   for (PyObject* name : names.attributes) {
     if (!is_library &&
@@ -106,9 +122,34 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
                     format_line(code, std::max(line, code->co_firstlineno))};
       }
     }
+    if (!is_library && !refusal_ &&
+        std::ranges::find(kNamespaceAttributes, text_of(name)) != kNamespaceAttributes.end()) {
+      refusal_ = {trace::Reason::UnguardableState, c10::str("a function's `", text_of(name), "`"),
+                  format_line(code, code->co_firstlineno)};
+    }
     if (!attribute_name_set_.insert(name).second) continue;
     attribute_names_.push_back(name);
     for (size_t i = 0; i < open_modules_.size(); ++i) guard_if_present(open_modules_[i], name);
+    for (PyObject* module : std::vector(open_libraries_)) guard_in_library(module, name);
+  }
+}
+
+// Trusted code keeps caches of its own, so only what it calls is guarded, in case of a patch.
+void Snapshot::discover_in_library(PyCodeObject* code, PyObject* globals) {
+  const CodeNames names(code, globals);
+  const auto guard = [&](PyObject* dict, PyObject* name) {
+    PyObject* value = PyDict_GetItem(dict, name);
+    if (value == nullptr) return value;
+    if (PyCallable_Check(value) != 0 || PyModule_Check(value)) return guard_shallowly(dict, name);
+    if (policy::is_library_table(value) && held_.insert(value).second)
+      checks.add_dict(checks.keep(borrow(value)), {nullptr, name}, nullptr);
+    return value;
+  };
+  for (PyObject* name : names.globals) {
+    PyObject* value = guard(globals, name);
+    if (value == nullptr) guard(PyEval_GetBuiltins(), name);
+    if (value == nullptr || !PyModule_Check(value)) continue;
+    for (PyObject* attribute : names.attributes) guard(PyModule_GetDict(value), attribute);
   }
 }
 
@@ -120,7 +161,7 @@ void Snapshot::resolve_imports(PyCodeObject* code, PyObject* globals) {
       const py::object key = checked(PyUnicode_InternFromString(candidate.c_str()));
       if (PyDict_GetItem(modules, key.ptr()) == nullptr) continue;
       PyObject* module = guard_name(modules, key.ptr());
-      if (PyModule_Check(module)) follow_module(module, names.attributes);
+      if (PyModule_Check(module)) follow_module(module, names);
     }
   }
 }
@@ -130,9 +171,51 @@ void Snapshot::catch_up_with_imports() {
   drain();
 }
 
-void Snapshot::add_module(PyObject* module) {
+void Snapshot::add_module(PyObject* module, PyCodeObject* code, PyObject* globals) {
+  reach_module(module, {});
+  // It may have been imported by that name.
+  PyObject* const modules = PyImport_GetModuleDict();
+  PyObject* const name = name_of_namespace(PyModule_GetDict(module));
+  if (name != nullptr && PyUnicode_CheckExact(name) && PyDict_GetItem(modules, name) == module)
+    guard_shallowly(modules, interned(name).ptr());
+  const auto record = code_.find(code);
+  if (record == code_.end() || record->second.kind == policy::Code::Model)
+    follow_module(module, CodeNames(code, globals));
+  drain();
+}
+
+void Snapshot::add_lookup(PyObject* module, PyObject* name, policy::Code kind) {
+  PyObject* const dict = PyModule_GetDict(module);
+  const auto known = namespaces_.find(dict);
+  if (dict == nullptr || (known != namespaces_.end() && known->second.names.count(name) != 0))
+    return;
+  if (policy::is_opaque(module) || is_import_machinery(name)) return;
+  // The filters are a setting, guarded by value, and `catch_warnings` swaps the rest in and out.
+  const std::string_view module_name = text_of(name_of_namespace(dict));
+  if (module_name == "warnings" || module_name == "_py_warnings") return;
+  if (kind != policy::Code::Model && policy::is_library(name_of_namespace(dict))) return;
+  if (text_of(name) == "__dict__") {
+    guard_namespace(dict);
+  } else if (guard_name(dict, interned(name).ptr()) == nullptr) {
+    guard_name(dict, interned(py::str("__getattr__").ptr()).ptr());
+  }
   reach_module(module, {});
   drain();
+}
+
+void Snapshot::guard_namespace(PyObject* dict) {
+  if (std::exchange(namespaces_[dict].is_whole, true)) return;
+  const Label label{nullptr, checks.keep(borrow(name_of_namespace(dict)))};
+  checks.add_dict(checks.keep(borrow(dict)), label, nullptr);
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &name, &value) != 0;) {
+    if (PyModule_Check(value)) {
+      reach_module(value, {nullptr, name});
+    } else if (!is_import_machinery(name)) {
+      reach(value, {nullptr, name});
+    }
+  }
 }
 
 // The libraries' modules are large, and only the code that names one is taken to use it.
@@ -154,20 +237,64 @@ PyObject* Snapshot::guard_name(PyObject* dict, PyObject* name) {
   return value;
 }
 
-void Snapshot::follow_module(PyObject* module, const std::vector<PyObject*>& attributes) {
+PyObject* Snapshot::guard_shallowly(PyObject* dict, PyObject* name) {
+  if (!namespaces_[dict].shallow_names.insert(name).second) return PyDict_GetItem(dict, name);
+  PyObject* value = checks.add_name(dict, name);
+  if (value == nullptr) return nullptr;
+  auto* const type = reinterpret_cast<PyTypeObject*>(value);
+  if (PyFunction_Check(value) ||
+      (PyType_Check(value) && native_base(type) != type && policy::is_library_class(type))) {
+    reach(value, {nullptr, name});
+  }
+  return value;
+}
+
+// From Python 3.12 on, a look-up that is spelled out may bypass the taps, so it is foreseen here.
+void Snapshot::follow_any_module(const std::vector<PyObject*>& attributes) {
+  for (const py::handle module : checked(PyDict_Values(PyImport_GetModuleDict()))) {
+    if (!PyModule_CheckExact(module.ptr())) continue;
+    PyObject* const dict = PyModule_GetDict(module.ptr());
+    for (PyObject* name : attributes) {
+      if (text_of(name).starts_with("__") || PyDict_GetItem(dict, name) == nullptr) continue;
+      if (policy::is_library(name_of_namespace(dict))) {
+        guard_shallowly(dict, name);
+      } else {
+        guard_name(dict, name);
+      }
+    }
+  }
+}
+
+void Snapshot::follow_module(PyObject* module, const CodeNames& names) {
   std::vector<PyObject*> modules{module};
   for (size_t i = 0; i < modules.size(); ++i) {
     if (policy::is_opaque(modules[i])) continue;
     PyObject* dict = PyModule_GetDict(modules[i]);
     const bool is_library = policy::is_library(PyDict_GetItemString(dict, "__name__"));
-    for (PyObject* name : attributes) {
+    for (PyObject* name : names.attributes) {
       if (is_library && PyDict_GetItem(dict, name) == nullptr) continue;
       PyObject* value = guard_name(dict, name);
-      if (value != nullptr && PyModule_Check(value) &&
-          std::ranges::find(modules, value) == modules.end()) {
-        modules.push_back(value);
-      }
+      if (value == nullptr || !PyModule_Check(value)) continue;
+      if (std::ranges::count(modules, value) == 0) modules.push_back(value);
+      if (std::ranges::count(names.handed_on, name) != 0) follow_library_everywhere(value);
     }
+  }
+}
+
+void Snapshot::follow_library_everywhere(PyObject* module) {
+  // Any other module is followed as soon as it is reached.
+  if (contains(module) || std::ranges::count(open_libraries_, module) != 0) return;
+  open_libraries_.push_back(module);
+  for (PyObject* name : attribute_names_) guard_in_library(module, name);
+}
+
+void Snapshot::guard_in_library(PyObject* module, PyObject* name) {
+  PyObject* const dict = PyModule_GetDict(module);
+  if (text_of(name).starts_with("__") || PyDict_GetItem(dict, name) == nullptr) return;
+  PyObject* const value = guard_shallowly(dict, name);
+  if (PyModule_Check(value) && text_of(name_of_namespace(PyModule_GetDict(value)))
+                                   .starts_with(text_of(name_of_namespace(dict)))) {
+    follow_library_everywhere(value);
   }
 }
 

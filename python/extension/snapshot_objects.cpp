@@ -1,6 +1,8 @@
 // The half of a snapshot that walks objects.
+#include <algorithm>
 #include <atomic>
 
+#include "interrupts.h"
 #include "snapshot.h"
 #include "torch_objects.h"
 
@@ -43,11 +45,24 @@ py::object read_context(PyObject* variable) {
 
 py::object read_bytes(PyObject* array) {
   const py::memoryview view(borrow(array));
-  if (view.attr("format").contains("O")) {
-    PyErr_SetString(PyExc_TypeError, "an array of objects");
+  const auto format = view.attr("format").cast<std::string>();
+  if (format.find_first_of("O&PXz") != std::string::npos || format.ends_with('Z')) {
+    PyErr_SetString(PyExc_TypeError, "an array of objects or pointers");
     throw py::error_already_set();
   }
-  return py::make_tuple(view.attr("format"), view.attr("shape"), view.attr("tobytes")());
+  return py::make_tuple(format, view.attr("shape"), view.attr("strides"), view.attr("readonly"),
+                        view.attr("tobytes")());
+}
+
+// For a question that may fail for the model too, as one about CUDA does without a driver.
+template <Checks::Reader Read>
+py::object answer_or_failure(PyObject* object) {
+  try {
+    return Read(object);
+  } catch (const py::error_already_set& error) {
+    if (is_interrupt(error)) throw;
+    return error.type();
+  }
 }
 
 // A memoized function's keys and results, alternating. An unbounded one has them in a dict; a
@@ -84,8 +99,16 @@ void Snapshot::add_root(PyObject* object) {
 
 void Snapshot::add_setting(PyObject* getter) {
   if (!held_.insert(getter).second) return;
-  checks.add_reading(checks.keep(borrow(getter)), policy::setting_behind,
+  checks.add_reading(checks.keep(borrow(getter)), answer_or_failure<policy::setting_behind>,
                      {nullptr, checks.keep(py::handle(getter).attr("__name__"))});
+}
+
+void Snapshot::add_subclass_test(PyObject* abstract, PyObject* type) {
+  if (!PyType_Check(abstract) || !subclass_tests_.emplace(abstract, type).second) return;
+  PyObject* const pair = checks.keep(py::make_tuple(py::handle(abstract), py::handle(type)));
+  held_.insert(pair);
+  checks.add_reading(pair, answer_or_failure<policy::test_subclass>,
+                     {reinterpret_cast<PyTypeObject*>(abstract), checks.keep(py::str("register"))});
 }
 
 void Snapshot::hold(PyObject* constant) {
@@ -100,7 +123,26 @@ bool Snapshot::holds(const at::Generator& generator) const {
   return storages_and_generators_.count(generator.unsafeGetGeneratorImpl()) != 0;
 }
 
-bool Snapshot::is_bloated() const { return roots_ > kMostRoots || held_.size() > kMostConstants; }
+void Snapshot::abandon() {
+  refuse("the search was interrupted");
+  abandoned_ = true;
+}
+
+bool Snapshot::is_spent() const {
+  return abandoned_ || roots_ > kMostRoots || held_.size() > kMostConstants;
+}
+
+void Snapshot::anchor_beside(const Snapshot* current, std::vector<Anchor> anchors) {
+  anchored_beside_ = current == nullptr ? runtime::kUnknownState : current->id;
+  anchors_ = std::move(anchors);
+}
+
+bool Snapshot::is_anchored_beside(const Snapshot* current) const {
+  return current != nullptr && current->id == anchored_beside_ &&
+         std::ranges::all_of(anchors_, [](const Anchor& anchor) {
+           return Py_REFCNT(anchor.object) == anchor.references;
+         });
+}
 
 void Snapshot::refuse(std::string detail, trace::Reason reason) {
   if (!refusal_) refusal_ = {reason, std::move(detail), {}};
@@ -126,10 +168,7 @@ void Snapshot::drain() {
     try {
       visit(next.object, next.label);
     } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) {
-        refuse("the search was interrupted");
-        throw;
-      }
+      if (is_interrupt(error)) throw;
       refuse(next.label.text() + ", a " + class_name(next.object) + " that cannot be read");
     }
   }
@@ -147,10 +186,13 @@ void Snapshot::visit(PyObject* object, Label label) {
 
   if (PyDict_Check(object)) {
     visit_dict(object, label, nullptr);
+    const PyTypeObject* native = native_base(type);
+    if (native != &PyDict_Type && native != &PyODict_Type) visit_native(object, label);
   } else if (PyList_Check(object)) {
     checks.add_list(object, label);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(object); ++i)
       reach(PyList_GET_ITEM(object, i), label);
+    if (native_base(type) != &PyList_Type) visit_native(object, label);
   } else if (PyTuple_Check(object)) {
     reach_items(object, label);
   } else if (PyFrozenSet_Check(object)) {
@@ -207,16 +249,38 @@ void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner) {
 }
 
 void Snapshot::visit_class(PyTypeObject* type) {
-  if (policy::is_fixed_class(as_object(type))) return;
+  if (native_base(type) == type) {
+    const policy::Purity purity = policy::purity_of_class(type);
+    if (purity == policy::Purity::Setting) add_setting(as_object(type));
+    if (purity == policy::Purity::Impure)
+      refuse(c10::str("the class ", type->tp_name, ", which is written in C"));
+  }
+  if ((type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) != 0) return;
   checks.add_dict(checks.keep(borrow(type->tp_dict)), {type, nullptr}, type);
   checks.add_field(&type->tp_mro, {type, nullptr});
+  if ((type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0)
+    checks.add_field(&reinterpret_cast<PyHeapTypeObject*>(type)->ht_name, {type, nullptr});
   reach_items(type->tp_mro, {});
   reach(as_object(Py_TYPE(type)), {});
+  if (policy::is_library_class(type)) return visit_library_class(type);
   PyObject* name = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t position = 0; PyDict_Next(type->tp_dict, &position, &name, &value) != 0;) {
     // Annotations and the like lead to much and affect nothing.
     if (!is_special_name(name) || is_code_of_a_class(value)) reach(value, {type, name});
+  }
+}
+
+// Its data are the library's caches and registries. Its methods may be the user's patches.
+void Snapshot::visit_library_class(PyTypeObject* type) {
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(type->tp_dict, &position, &name, &value) != 0;) {
+    const PyTypeObject* kind = Py_TYPE(value);
+    if (kind == &PyFunction_Type || kind == &PyProperty_Type || kind == &PyStaticMethod_Type ||
+        kind == &PyClassMethod_Type) {
+      reach(value, {type, name});
+    }
   }
 }
 
@@ -257,21 +321,18 @@ void Snapshot::visit_native(PyObject* object, Label label) {
     if (self != nullptr && !PyModule_Check(self)) reach(self, label);
     return;
   }
-  if (policy::is_partial(object)) {
-    // C calls it directly, unseen by the profile hook.
-    const py::object callee = py::handle(object).attr("func");
-    if (PyCFunction_Check(callee.ptr()) &&
-        policy::purity_of(callee.ptr()) != policy::Purity::Pure) {
-      refuse(label.text() + " calls " + policy::name_of_builtin(callee.ptr()));
-    }
-  }
   switch (policy::holder_of(native_base(Py_TYPE(object)))) {
     case Holder::Leaf:
+    case Holder::Value:
     case Holder::Scalar:
+      return;
+    case Holder::Described:
+      checks.add_reading(object, policy::describe, label);
       return;
     case Holder::Frozen:
       return reach_items(referents_of(object).ptr(), label);
     case Holder::Referents:
+      instance_dict(object);  // made now, or it would look like a change later
       return reach_items(checks.add_reading(object, referents_of, label), label);
     case Holder::ThreadLocal:
       return reach(checks.add_reading(object, read_thread_dict, label), label);

@@ -170,10 +170,6 @@ Tree TreeReader::read_container(PyObject* object) {
     tree.kind = Kind::Constructed;
     contents = contents_of(object);
     contents.items = {partial.attr("func"), partial.attr("args"), partial.attr("keywords")};
-    PyObject* callee = contents.items[0].ptr();
-    if (PyCFunction_Check(callee) && policy::purity_of(callee) != policy::Purity::Pure) {
-      refuse("it calls " + policy::name_of_builtin(callee));
-    }
   } else {
     const policy::Holder holder = policy::holder_of(native);
     if (holder == policy::Holder::Scalar) return read_constant(object, /*by_identity=*/false);

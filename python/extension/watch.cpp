@@ -1,9 +1,15 @@
 #include "watch.h"
 
+#include <c10/util/ScopeExit.h>
 #include <frameobject.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
 
 #include "bytecode.h"
 #include "graph/hasher.h"
+#include "taps.h"
 #include "trace/interception.h"
 
 namespace polytrace::python {
@@ -29,6 +35,51 @@ PyCodeObject* code_of(PyFrameObject* frame) {
 
 PyObject* globals_of(PyFrameObject* frame) { return checked(PyFrame_GetGlobals(frame)).ptr(); }
 
+PyObject* module_name_of(PyFrameObject* frame) {
+  return PyDict_GetItemString(globals_of(frame), "__name__");
+}
+
+// The modules among a starting frame's arguments and closure. Python 3.11 needs none of this: it
+// takes no shortcuts under a hook, so the taps see all that is read from them.
+std::vector<py::object> modules_given_to([[maybe_unused]] PyFrameObject* frame) {
+  std::vector<py::object> modules;
+#if PY_VERSION_HEX >= 0x030C0000
+  const auto add = [&](PyObject* value) {
+    if (PyModule_Check(value)) modules.push_back(borrow(value));
+  };
+  const auto look_at = [&](const py::object& names, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < std::min(count, PyTuple_GET_SIZE(names.ptr())); ++i) {
+      const auto value = py::reinterpret_steal<py::object>(
+          PyFrame_GetVar(frame, PyTuple_GET_ITEM(names.ptr(), i)));
+      if (!value) {
+        PyErr_Clear();  // it is unbound
+      } else if (PyTuple_CheckExact(value.ptr()) || PyList_CheckExact(value.ptr()) ||
+                 PyDict_CheckExact(value.ptr())) {
+        constexpr Py_ssize_t kMostItems = 32;
+        if (PyObject_Size(value.ptr()) > kMostItems) continue;
+        for (const py::object& item : contents_of(value.ptr()).items) add(item.ptr());
+      } else {
+        add(value.ptr());
+      }
+    }
+  };
+  PyCodeObject* code = code_of(frame);
+  look_at(checked(PyCode_GetVarnames(code)),
+          code->co_argcount + code->co_kwonlyargcount +
+              std::popcount(static_cast<unsigned>(code->co_flags & (CO_VARARGS | CO_VARKEYWORDS))));
+  look_at(checked(PyCode_GetFreevars(code)), PY_SSIZE_T_MAX);
+#endif
+  return modules;
+}
+
+// pybind11 makes built-in functions even of an enum's operators and attributes.
+bool is_method_of_a_value(PyObject* function, PyObject* first_argument) {
+  PyObject* const self = PyCFunction_GET_SELF(function);
+  if (first_argument == nullptr || self == nullptr || PyModule_Check(self)) return false;
+  const policy::Holder holder = policy::holder_of(native_base(Py_TYPE(first_argument)));
+  return holder == policy::Holder::Value || holder == policy::Holder::Script;
+}
+
 }  // namespace
 
 std::string model_line() {
@@ -36,7 +87,7 @@ std::string model_line() {
   py::object at = borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (at) {
     auto* frame = reinterpret_cast<PyFrameObject*>(at.ptr());
-    PyObject* module = PyDict_GetItemString(globals_of(frame), "__name__");
+    PyObject* module = module_name_of(frame);
     const std::string_view name = text_of(module);
     if (name.starts_with("polytrace.")) break;
     std::string line = format_line(code_of(frame), PyFrame_GetLineNumber(frame));
@@ -54,7 +105,11 @@ Watch::Watch(Snapshot& snapshot, Findings& findings)
       findings_(findings),
       outer_hook_(PyThreadState_Get()->c_profilefunc),
       outer_hook_argument_(borrow(PyThreadState_Get()->c_profileobj)) {
-  if (watches++ == 0) collector_was_enabled = PyGC_Disable() != 0;
+  if (watches == 0) {
+    collector_was_enabled = PyGC_Disable() != 0;
+    taps::install({on_tapped_call, on_tapped_lookup});
+  }
+  ++watches;
   current = this;
   PyEval_SetProfile(on_event, nullptr);
 }
@@ -66,37 +121,84 @@ Watch::~Watch() {
     findings_.refusal = {Reason::ForeignMode, "a profiler started during the call", {}};
   }
   current = nullptr;
-  if (--watches == 0 && collector_was_enabled) PyGC_Enable();
+  if (--watches > 0) return;
+  taps::remove();
+  if (collector_was_enabled) PyGC_Enable();
 }
 
 bool Watch::is_possible() { return PyThreadState_Get()->tracing == 0; }
 
+template <class Step>
+int Watch::observe(Step&& step) {
+  try {
+    try {
+      step();
+    } catch (const py::error_already_set& error) {
+      if (is_interrupt(error)) throw;
+      findings_.refusal = {Reason::InternalError, error.what(), {}};
+    }
+  } catch (py::error_already_set& interrupt) {
+    snapshot_.abandon();
+    findings_.refusal = snapshot_.refusal();
+    findings_.interrupt.keep(interrupt);
+    interrupt.restore();
+    return -1;
+  } catch (const std::exception& error) {
+    findings_.refusal = {Reason::InternalError, error.what(), {}};
+  }
+  if (findings_.refusal) Interception::abandon();
+  return 0;
+}
+
 int Watch::on_event(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObject* argument) {
   Watch* watch = current;
   if (watch == nullptr) return 0;
-  try {
+  return watch->observe([&] {
+    watch->announced_ = nullptr;
     if (event == PyTrace_RETURN && frame == watch->importing_) {
       watch->importing_ = nullptr;
       Interception::resume();
       watch->snapshot_.catch_up_with_imports();
     }
-    if (watch->findings_.refusal) Interception::abandon();
-    if (watch->findings_.refusal || Interception::hidden()) return 0;
+    if (watch->findings_.refusal || Interception::hidden()) return;
     if (event == PyTrace_CALL) watch->on_call(frame);
-    // As `importlib.import_module` does.
-    if (event == PyTrace_RETURN && argument != nullptr && PyModule_Check(argument)) {
-      watch->snapshot_.add_module(argument);
+    if (event == PyTrace_RETURN && argument != nullptr && PyModule_Check(argument))
+      watch->on_module_returned(frame, argument);
+    if (event == PyTrace_C_CALL) {
+      watch->on_builtin(frame, argument, watch->kind_of(frame) == Code::Model);
+      if (PyCFunction_Check(argument))
+        watch->announced_ = reinterpret_cast<PyCFunctionObject*>(argument)->m_ml;
     }
-    if (event == PyTrace_C_CALL) watch->on_builtin(frame, argument);
-  } catch (py::error_already_set& error) {
-    watch->findings_.refusal = {Reason::InternalError, error.what(), {}};
-    if (error.matches(PyExc_Exception)) return 0;
-    error.restore();  // Ctrl-C arrived while the policy was being asked
-    return -1;
-  } catch (const std::exception& error) {
-    watch->findings_.refusal = {Reason::InternalError, error.what(), {}};
-  }
-  return 0;
+  });
+}
+
+template <class Step>
+int Watch::on_tap(Step&& step) {
+  Watch* watch = current;
+  if (watch == nullptr || watch->findings_.refusal || Interception::hidden()) return 0;
+  PyThreadState* thread = PyThreadState_Get();
+  PyFrameObject* frame = thread->tracing == 0 ? PyEval_GetFrame() : nullptr;
+  if (frame == nullptr) return 0;
+  PyThreadState_EnterTracing(thread);
+  const auto leave = c10::make_scope_exit([&] { PyThreadState_LeaveTracing(thread); });
+  return watch->observe([&] { step(*watch, frame); });
+}
+
+int Watch::on_tapped_call(PyObject* callee, PyObject* arguments) {
+  return on_tap(
+      [&](Watch& watch, PyFrameObject* frame) { watch.on_any_builtin(frame, callee, arguments); });
+}
+
+int Watch::on_tapped_lookup(PyObject* module, PyObject* name) {
+  if (!PyUnicode_Check(name)) return 0;
+  return on_tap([&](Watch& watch, PyFrameObject* frame) {
+    watch.snapshot_.add_lookup(module, name, watch.kind_of(frame));
+  });
+}
+
+Code Watch::kind_of(PyFrameObject* frame) const {
+  const auto known = entered_.find(code_of(frame));
+  return known == entered_.end() ? Code::Model : known->second.second;
 }
 
 void Watch::on_call(PyFrameObject* frame) {
@@ -118,24 +220,66 @@ void Watch::on_call(PyFrameObject* frame) {
   } else if (known->second.second == Code::Output) {
     refuse(Reason::ImpureCall, "it logs or warns");
   } else if (known->second.second == Code::Compiled) {
-    refuse(Reason::ForeignMode,
-           "a part of the model is under torch.compile or a higher-order operator");
+    refuse(Reason::ForeignMode, "a part of the model is under torch.compile or a higher-order operator");
+  } else if (known->second.second == Code::Model) {
+    for (const py::object& module : modules_given_to(frame))
+      snapshot_.add_module(module.ptr(), code, globals);
   }
 }
 
-void Watch::on_builtin(PyFrameObject* frame, PyObject* function) {
+// As `importlib.import_module` does.
+void Watch::on_module_returned(PyFrameObject* frame, PyObject* module) {
+  const auto back =
+      py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  PyFrameObject* receiver = back ? reinterpret_cast<PyFrameObject*>(back.ptr()) : frame;
+  snapshot_.add_module(module, code_of(receiver), globals_of(receiver));
+}
+
+void Watch::on_any_builtin(PyFrameObject* frame, PyObject* callee, PyObject* arguments) {
+  const Py_ssize_t count = PyTuple_GET_SIZE(arguments);
+  PyObject* const first = count > 0 ? PyTuple_GET_ITEM(arguments, 0) : nullptr;
+  if (count > 1) {
+    PyObject* const second = PyTuple_GET_ITEM(arguments, 1);
+    // `setattr`, `delattr`, `object.__getattribute__` and their kin.
+    if (PyModule_Check(first) && PyUnicode_Check(second))
+      snapshot_.add_lookup(first, second, kind_of(frame));
+    if (policy::is_subclass_test(callee)) snapshot_.add_subclass_test(first, second);
+    if (policy::is_instance_test(callee))
+      snapshot_.add_subclass_test(first, as_object(Py_TYPE(second)));
+  }
+  const PyMethodDef* const announced = std::exchange(announced_, nullptr);
+  py::object function = borrow(callee);
+  if (Py_IS_TYPE(callee, &PyMethodDescr_Type)) {
+    const auto* method = reinterpret_cast<PyMethodDescrObject*>(callee);
+    if (method->d_method == announced || first == nullptr ||
+        !PyObject_TypeCheck(first, PyDescr_TYPE(method))) {
+      return;
+    }
+    function = checked(PyMethodDescr_Type.tp_descr_get(callee, first, as_object(Py_TYPE(first))));
+  } else if (!PyCFunction_Check(callee)) {
+    return;
+  }
+  const PyMethodDef* definition = reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml;
+  if (definition == announced || policy::purity_of(function.ptr()) == Purity::Pure) return;
+  // C code imports by calling this, and the hook sees the import if anything is loaded.
+  if (std::string_view(definition->ml_name) == "__import__") return;
+  if (is_method_of_a_value(function.ptr(), first)) return;
+  // Python's trusted code may be running what the model has handed it, as in `Counter(map(f, x))`.
+  const std::string_view caller = text_of(module_name_of(frame));
+  on_builtin(frame, function.ptr(),
+             kind_of(frame) == Code::Model ||
+                 !(caller.starts_with("torch.") || caller.starts_with("polytrace.")));
+}
+
+void Watch::on_builtin(PyFrameObject* frame, PyObject* function, bool is_judged) {
   const Purity purity = policy::purity_of(function);
   if (purity == Purity::Pure) return;
   if (purity == Purity::ReadsValues) {
     return refuse(Reason::ReadsValues, policy::name_of_builtin(function));
   }
-  const auto caller = entered_.find(code_of(frame));
-  if (caller != entered_.end() && caller->second.second != Code::Model) return;
+  if (!is_judged) return;
   if (purity == Purity::Setting) return snapshot_.add_setting(function);
-  if (purity == Purity::Address &&
-      policy::is_library(PyDict_GetItemString(globals_of(frame), "__name__"))) {
-    return;
-  }
+  if (purity == Purity::Address && policy::is_library(module_name_of(frame))) return;
   refuse(Reason::ImpureCall, policy::name_of_builtin(function));
 }
 

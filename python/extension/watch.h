@@ -1,4 +1,4 @@
-// Follows the Python side of a watched run through the profile hook.
+// Follows the Python side of a watched run through the profile hook and the taps.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "interrupts.h"
 #include "snapshot.h"
 
 namespace polytrace::python {
@@ -17,6 +18,7 @@ std::string model_line();
 struct Findings {
   std::optional<trace::Refusal> refusal;
   uint64_t code_hash = 0;
+  PendingInterrupt interrupt;
 };
 
 // Active on this thread while it lives. The user's own profiler is put back afterwards.
@@ -32,8 +34,20 @@ class Watch {
 
  private:
   static int on_event(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);
+  static int on_tapped_call(PyObject* callee, PyObject* arguments);
+  static int on_tapped_lookup(PyObject* module, PyObject* name);
+  // Runs `step` on this thread's watch, if the model's code is what is running.
+  template <class Step>
+  static int on_tap(Step&& step);
+  // Returns 0, or -1 with an interrupt set. Any other error is a reason to refuse.
+  template <class Step>
+  int observe(Step&& step);
+
   void on_call(PyFrameObject* frame);
-  void on_builtin(PyFrameObject* frame, PyObject* function);
+  void on_module_returned(PyFrameObject* frame, PyObject* module);
+  void on_builtin(PyFrameObject* frame, PyObject* function, bool is_judged);
+  void on_any_builtin(PyFrameObject* frame, PyObject* callee, PyObject* arguments);
+  policy::Code kind_of(PyFrameObject* frame) const;
   void refuse(trace::Reason reason, std::string detail);
 
   Snapshot& snapshot_;
@@ -42,6 +56,7 @@ class Watch {
   py::object outer_hook_argument_;
   ska::flat_hash_map<const PyCodeObject*, std::pair<PyObject*, policy::Code>> entered_;
   const PyFrameObject* importing_ = nullptr;
+  const PyMethodDef* announced_ = nullptr;  // by the hook, and about to pass the tap
 };
 
 }  // namespace polytrace::python

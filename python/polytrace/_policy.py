@@ -4,8 +4,11 @@ The extension asks once for each built-in function, type and code object. Whatev
 here is taken to have side effects.
 """
 
+import _abc  # type: ignore[import-not-found]
 import _thread
 import collections
+import copyreg
+import decimal
 import enum
 import functools
 import io
@@ -32,7 +35,7 @@ class Purity(enum.IntEnum):
 class Holder(enum.IntEnum):
     """How an instance of a type written in C is guarded."""
 
-    LEAF = 0  # not at all: it is immutable, or calling its methods counts as impure
+    LEAF = 0  # not at all: it is immutable, or only methods reach its state, which count as impure
     FROZEN = 1  # through the objects it refers to, which are always the same
     REFERENTS = 2  # through the objects it refers to now
     MEMO = 3
@@ -41,6 +44,8 @@ class Holder(enum.IntEnum):
     SCALAR = 6  # immutable, and compared by its bytes
     UNGUARDABLE = 7
     SCRIPT = 8
+    VALUE = 9  # immutable, and its methods are pure
+    DESCRIBED = 10  # through `describe`
 
 
 class Code(enum.IntEnum):
@@ -76,8 +81,10 @@ IDENTITY_CLASSES = (
 )
 PARTIAL_CLASS = functools.partial
 NAMESPACE_CLASS = types.SimpleNamespace
+INSTANCE_TEST, SUBCLASS_TEST = _abc._abc_instancecheck, _abc._abc_subclasscheck
+LIBRARY_TABLES = (copyreg.dispatch_table,)
 
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "polytrace"}
+LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "polytrace"}
 _TRUSTED_MODULES = _words(
     """abc _py_abc collections collections.abc _collections_abc copy copyreg dataclasses
     enum functools importlib importlib._bootstrap importlib._bootstrap_external importlib.util
@@ -121,7 +128,7 @@ _PURE_TORCH_FUNCTIONS = _words(
     _len_torch_function_stack _len_torch_dispatch_stack _disabled_torch_function_impl _is_tracing
     _get_tracing_state _log_api_usage_once _are_functorch_transforms_active unwrap_if_dead
     is_functorch_wrapped_tensor _is_functional_tensor _get_dispatch_mode _parse_to _infer_size
-    __enter__ __exit__ is_grad_enabled _set_grad_enabled is_inference_mode_enabled
+    __init__ __enter__ __exit__ is_grad_enabled _set_grad_enabled is_inference_mode_enabled
     is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype
     is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype _is_any_autocast_enabled
     _is_autocast_available is_autocast_cache_enabled set_autocast_cache_enabled clear_autocast_cache
@@ -131,7 +138,7 @@ _PURE_TORCH_FUNCTIONS = _words(
     _get_mem_efficient_sdp_enabled _set_sdp_use_mem_efficient _get_math_sdp_enabled
     _set_sdp_use_math _get_cudnn_sdp_enabled _set_sdp_use_cudnn _get_overrideable_sdp_enabled
     _set_sdp_use_overrideable _get_sdp_priority_order _set_sdp_priority_order
-    _cuda_getDeviceCount _cuda_isCurrentStreamCapturing _xpu_getDeviceCount _mps_is_available
+    _cuda_getDeviceCount _xpu_getDeviceCount _mps_is_available
     _get_privateuse1_backend_name _cuda_isInBadFork set_eval_frame get_eval_frame_callback
     set_skip_guard_eval_unsafe"""
 )
@@ -139,7 +146,8 @@ _SETTINGS = _words(
     """get_num_threads _get_default_device _get_float32_matmul_precision _get_cudnn_allow_tf32
     _get_cublas_allow_tf32 _get_cudnn_benchmark _get_cudnn_deterministic _get_cpu_capability
     _get_deterministic_algorithms_warn_only _get_mha_fastpath_enabled _cuda_getDevice
-    is_anomaly_enabled _is_fwd_grad_enabled"""
+    is_anomaly_enabled _is_fwd_grad_enabled _cuda_isCurrentStreamCapturing
+    _xpu_isCurrentStreamCapturing"""
 )
 
 _NATIVE_METHODS = (
@@ -159,24 +167,51 @@ _HOLDERS: dict[type, Holder] = {
     type({}.keys()): Holder.FROZEN,
     type({}.values()): Holder.FROZEN,
     type({}.items()): Holder.FROZEN,
+    super: Holder.FROZEN,
     collections.deque: Holder.REFERENTS,
+    collections.defaultdict: Holder.REFERENTS,
+    decimal.Decimal: Holder.DESCRIBED,
+    decimal.Context: Holder.DESCRIBED,
+    memoryview: Holder.BYTES,
+    _thread.LockType: Holder.DESCRIBED,
+    _thread.RLock: Holder.DESCRIBED,
     functools._lru_cache_wrapper: Holder.MEMO,
     torch.jit.ScriptFunction: Holder.SCRIPT,
     _thread._local: Holder.THREAD_LOCAL,
 }
-# Callable, and known to keep no state.
-_STATELESS_TYPES = _words(
-    """method_descriptor wrapper_descriptor classmethod_descriptor instancemethod ufunc
-    _ArrayFunctionDispatcher itemgetter attrgetter methodcaller GenericAlias"""
+# Immutable, but they may hold the model's objects.
+_FROZEN_TYPES = _words(
+    """operator.itemgetter operator.attrgetter operator.methodcaller numpy.ufunc
+    builtins.odict_keys builtins.odict_values builtins.odict_items"""
 )
+# These and their subclasses in C have no state that an attribute or an operator could show to
+# have changed.
+_STATELESS_TYPES = _words(
+    """builtins.int builtins.float builtins.complex builtins.str builtins.bytes builtins.range
+    builtins.ellipsis builtins.NotImplementedType builtins.NoneType builtins.code builtins.traceback
+    builtins.PyCapsule builtins.method_descriptor builtins.wrapper_descriptor
+    builtins.classmethod_descriptor builtins.getset_descriptor builtins.member_descriptor
+    builtins.instancemethod types.GenericAlias types.UnionType typing.Generic typing.TypeVar
+    typing.TypeVarTuple typing.ParamSpec typing.ParamSpecArgs typing.ParamSpecKwargs
+    typing.TypeAliasType builtins.NoDefaultType collections._tuplegetter _collections._tuplegetter
+    re.Pattern re.Match _struct.Struct datetime.date datetime.time
+    datetime.timedelta datetime.timezone zoneinfo.ZoneInfo numpy.dtype
+    numpy._ArrayFunctionDispatcher pybind11_builtins.pybind11_static_property torch.dtype
+    torch.device torch.layout torch.memory_format torch.qscheme torch.finfo torch.iinfo"""
+)
+_VALUE_TYPES = _words("torch._C.DispatchKeySet torch.FunctionSchema torch.Argument")
+_SLOTS_THAT_READ_NOTHING = _words(
+    "__init__ __del__ __getattribute__ __dict__ __weakref__ __class__"
+)
+_IMPURE_CLASSES = _words("_io.FileIO mmap.mmap _socket.socket")
 
 
 def is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+    return module.partition(".")[0] in LIBRARIES
 
 
-def is_fixed_class(cls: type) -> bool:
-    """Classes of Python itself and of compiled PyTorch; its Python classes do get patched."""
+def is_library_class(cls: type) -> bool:
+    """Classes of Python itself and of compiled PyTorch; its Python classes hold settings."""
     module = cls.__dict__.get("__module__")
     if not isinstance(module, str):
         return False
@@ -193,29 +228,92 @@ def kind_of_code(module: str, name: str) -> Code:
     return _SPECIAL_CODE.get(name, Code.TRUSTED)
 
 
-def holder_of(native: type) -> Holder:
+def _ancestors_of(native: type) -> set[str]:
+    return {f"{cls.__module__}.{cls.__name__}" for cls in native.__mro__}
+
+
+def holder_of(native: type, has_unlisted_ways_in: bool) -> Holder:
+    """`has_unlisted_ways_in` tells of a buffer, or of an attribute look-up of its own."""
     if native in _HOLDERS:
         return _HOLDERS[native]
-    ancestors = {f"{cls.__module__}.{cls.__name__}" for cls in native.__mro__}
+    ancestors = _ancestors_of(native)
+    if ancestors & _STATELESS_TYPES and "numpy.generic" not in ancestors:
+        return Holder.LEAF
+    if ancestors & _FROZEN_TYPES:
+        return Holder.FROZEN
+    if issubclass(native, BaseException):
+        return Holder.REFERENTS
+    if issubclass(native, io.IOBase):
+        return Holder.DESCRIBED
+    if ancestors & _VALUE_TYPES or "__entries" in vars(native):  # an enum of pybind11
+        return Holder.VALUE
+    # Scripted modules keep their state out of sight, and a ctypes function is more than its bytes.
+    hidden = {"torch.ScriptObject", "torch._C.ScriptObject"}
+    runs_code = any("__call__" in vars(cls) or "__next__" in vars(cls) for cls in native.__mro__)
+    if runs_code or ancestors & hidden:
+        return Holder.UNGUARDABLE
     if "numpy.generic" in ancestors:
         return Holder.SCALAR
     if ancestors & {"numpy.ndarray", "builtins.bytearray", "array.array", "_ctypes._CData"}:
         return Holder.BYTES
-    if native.__name__ in _STATELESS_TYPES or issubclass(native, io.IOBase):
-        return Holder.LEAF
-    # Calls and iteration reach these without passing the profile hook, and scripted modules and
-    # NumPy's random generators keep their state out of sight.
-    hidden = {"torch.ScriptObject", "torch._C.ScriptObject", "weakref.ProxyType"}
-    runs_code = any("__call__" in vars(cls) or "__next__" in vars(cls) for cls in native.__mro__)
-    if runs_code or ancestors & hidden or native.__module__.startswith("numpy.random"):
+    if has_unlisted_ways_in or not all(map(_is_used_only_in_sight, native.__mro__[:-1])):
         return Holder.UNGUARDABLE
     return Holder.LEAF
+
+
+def _is_used_only_in_sight(native: type) -> bool:
+    """Whether every use of an instance calls a built-in function, which a watch sees."""
+    return all(
+        name in _SLOTS_THAT_READ_NOTHING or _is_seen_when_used(member)
+        for name, member in vars(native).items()
+    )
+
+
+def _is_seen_when_used(member: object) -> bool:
+    if isinstance(member, property):
+        return all(map(_is_seen_when_used, (member.fget, member.fset, member.fdel)))
+    if isinstance(member, staticmethod | classmethod) or type(member).__name__ == "instancemethod":
+        return _is_seen_when_used(typing.cast(typing.Any, member).__func__)
+    if isinstance(member, (*_NATIVE_METHODS, types.FunctionType, type)):
+        return True
+    return not callable(member) and not hasattr(type(member), "__get__")
+
+
+def describe(held: typing.Any) -> object:
+    """All that can be read from an object of the kind DESCRIBED without an impure call."""
+    if isinstance(held, decimal.Context):
+        return repr(held)
+    if isinstance(held, decimal.Decimal):
+        return setting_behind(decimal.Decimal)
+    if isinstance(held, _thread.LockType | _thread.RLock):
+        return repr(held).startswith("<locked")
+    outputs = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    if held.closed or any(held is output for output in outputs) or not held.readable():
+        return held.closed
+    raise TypeError("iterating over a stream reads it")
+
+
+def purity_of_class(native: type) -> Purity:
+    """What it means that the model can make an instance of a class written in C."""
+    if native is decimal.Decimal:
+        return Purity.SETTING
+    ancestors, module = _ancestors_of(native), str(native.__module__)
+    if ancestors & _IMPURE_CLASSES:
+        return Purity.IMPURE
+    # An extension's class that names no module claims to be built in.
+    is_heap_type = native.__flags__ & (1 << 9)
+    if is_library(module) and not (module == "builtins" and is_heap_type):
+        return Purity.PURE
+    # pybind11's constructors are built-in functions, which a watch sees.
+    is_seen = any(name.startswith("pybind11_builtins.") for name in ancestors)
+    is_harmless = ancestors & {"builtins.BaseException", "builtins.type", "numpy.generic"}
+    return Purity.PURE if is_seen or is_harmless else Purity.IMPURE
 
 
 def _owner_of(function: Callable[..., object]) -> type | None:
     """The class that defines a built-in method, or None for a function."""
     holder = getattr(function, "__self__", None)
-    if function.__module__ is not None or holder is None or isinstance(holder, types.ModuleType):
+    if function.__module__ is not None or holder is None:
         return None
     classes = (*holder.__mro__, type) if isinstance(holder, type) else type(holder).__mro__
     for cls in classes:
@@ -245,7 +343,10 @@ def purity_of(function: Callable[..., object]) -> Purity:
     if module.partition(".")[0] == "numpy":
         pure = not module.startswith("numpy.random") and name not in _IMPURE_ARRAY_FUNCTIONS
     elif owner:
-        pure = owner.__name__ in _PURE_CLASSES and is_library(module) and name != "locked"
+        # Operators and built-in functions call the special methods.
+        is_special = name.startswith("__") and name != "__setstate__"
+        pure = owner.__name__ in _PURE_CLASSES or is_special
+        pure = pure and is_library(module) and name != "locked"
     elif module == "builtins":
         pure = name not in _IMPURE_BUILTINS
     else:
@@ -255,6 +356,9 @@ def purity_of(function: Callable[..., object]) -> Purity:
 
 def setting_behind(function: Callable[..., object]) -> object:
     """The present value of what a function of the kind SETTING depends on."""
+    if function is decimal.Decimal:
+        context = decimal.getcontext()
+        return context.prec, context.rounding, context.Emin, context.Emax, repr(context.traps)
     return tuple(warnings.filters) if function.__module__ == "_warnings" else function()
 
 
