@@ -1,6 +1,7 @@
 // A graph and the guards under which a model takes that path.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -10,6 +11,9 @@
 
 namespace polytrace::graph {
 
+// What real runs have shown of operations' results. Only whoever learned them reads the bytes.
+using Precedents = std::map<uint64_t, std::string>;
+
 struct Specialization {
   std::string model;  // "UNet2DConditionModel.forward"
   std::string torch_version;
@@ -18,6 +22,7 @@ struct Specialization {
   std::vector<guards::Guard> guards;
   std::shared_ptr<const Graph> graph;
   uint64_t graph_hash = 0;
+  Precedents precedents;  // no part of its id
 };
 
 // Names the model, PyTorch's version, the graph and the guards' conditions, whatever the example

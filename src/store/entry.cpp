@@ -1,13 +1,15 @@
-// Format 1.
+// Formats 1 and 2. What is in [brackets] is not in format 1.
 //
 //   file      = "PLYTRACE" format:u32 head_size:u32 body_size:u32 head_sum:u64 body_sum:u64
 //               head body
 //   head      = key:u64 id:u64 graph_hash:u64 model:text torch_version:text operation_count:nat
-//               list(input) list(guard)
+//               list(input) list(guard) [precedent_count:nat]
 //   input     = name:text type example_size:nat*rank
 //   type      = dtype:text device:text rank:nat
 //   guard     = expr source:text
 //   body      = list(weight) list(operation) outputs:list(operand) result_structure:text
+//               [precedent*precedent_count]
+//   precedent = key:u64 text, with rising keys
 //   weight    = value:nat type
 //   operation = name:text operands:list(operand) results:list(operand) modes:text raises:nat
 //   operand   = 0 (none) | 1 value:nat | 2 expr | 3 (slot) | 4 (literal) | 5 generator_plus_1:nat
@@ -26,6 +28,7 @@
 #include <array>
 #include <bit>
 #include <limits>
+#include <ranges>
 
 #include "graph/hasher.h"
 
@@ -110,6 +113,11 @@ class Encoder : public Writer {
     put(guard.condition);
     text(guard.source);
   }
+
+  void put(const graph::Precedents::value_type& precedent) {
+    fixed(precedent.first, 8);
+    text(precedent.second);
+  }
 };
 
 class Decoder : Reader {
@@ -118,8 +126,8 @@ class Decoder : Reader {
     if (graph::hash_bytes(section) != sum) throw Damaged("its checksum does not match");
   }
 
-  Entry head() {
-    Entry entry;
+  Entry head(uint32_t format) {
+    Entry entry{format};
     graph::Specialization& result = entry.specialization;
     entry.key = fixed(8);
     entry.id = fixed(8);
@@ -139,23 +147,27 @@ class Decoder : Reader {
     result.graph = std::make_shared<graph::Graph>(graph::Graph{std::move(inputs)});
     symbols_ = result.example_sizes.size();
     result.guards = list([&] { return guard(); });
+    if (format > 1) entry.precedent_count = below(kMaxItems, "the number of precedents");
     finish();
     return entry;
   }
 
-  graph::Graph body(const graph::Specialization& head) {
-    symbols_ = head.example_sizes.size();
-    graph::Graph result{head.graph->inputs};
+  // Completes an entry of which the head has been read.
+  void body(Entry& entry) {
+    graph::Specialization& whole = entry.specialization;
+    symbols_ = whole.example_sizes.size();
+    graph::Graph result{whole.graph->inputs};
     result.weights = list([&] { return graph::Weight{value(), type()}; });
     result.operations = list([&] {
       return graph::Operation{text(), operands(1), operands(1), text(), below(2, "a flag") == 1};
     });
     result.outputs = operands(1);
     result.result_structure = text();
+    whole.precedents = precedents(entry.precedent_count);
     finish();
     // Tensors are numbered without gaps, and each is an input or is mentioned in the body.
     if (values_ > result.inputs.size() + mentions_) throw Damaged("a value is out of range");
-    return result;
+    whole.graph = std::make_shared<graph::Graph>(std::move(result));
   }
 
  private:
@@ -176,6 +188,22 @@ class Decoder : Reader {
     items.reserve(count);
     while (items.size() < count) items.push_back(read());
     return items;
+  }
+
+  graph::Precedents precedents(size_t count) {
+    if (remaining() > kMaxPrecedentBytes) {
+      throw Damaged("its precedents are larger than " + std::to_string(kMaxPrecedentBytes >> 20) +
+                    " MiB");
+    }
+    graph::Precedents result;
+    while (result.size() < count) {
+      const uint64_t key = fixed(8);
+      if (!result.empty() && key <= result.rbegin()->first) {
+        throw Damaged("its precedents are out of order");
+      }
+      result.emplace_hint(result.end(), key, text());
+    }
+    return result;
   }
 
   graph::TensorType type() {
@@ -236,6 +264,7 @@ class Decoder : Reader {
 };
 
 struct Preamble {
+  uint32_t format;
   uint64_t head_size;
   uint64_t body_size;
   uint64_t head_sum;
@@ -245,13 +274,13 @@ struct Preamble {
 Preamble read_preamble(std::string_view start, uint64_t file_size) {
   Reader in(start);
   if (in.take(kMagic.size()) != kMagic) throw Damaged("it is not a polytrace entry");
-  const uint64_t format = in.fixed(4);
+  const auto format = static_cast<uint32_t>(in.fixed(4));
   if (format > kFormat) throw NewerFormat(format);
   if (format == 0) throw Damaged("it has no format version");
   if (file_size > kMaxEntryBytes) {
     throw Damaged("it is larger than " + std::to_string(kMaxEntryBytes >> 20) + " MiB");
   }
-  const Preamble preamble{in.fixed(4), in.fixed(4), in.fixed(8), in.fixed(8)};
+  const Preamble preamble{format, in.fixed(4), in.fixed(4), in.fixed(8), in.fixed(8)};
   const uint64_t promised = kPreambleBytes + preamble.head_size + preamble.body_size;
   if (file_size < promised) throw Damaged("it is truncated");
   if (file_size > promised) throw Damaged("it has bytes after its end");
@@ -261,23 +290,46 @@ Preamble read_preamble(std::string_view start, uint64_t file_size) {
 }  // namespace
 
 NewerFormat::NewerFormat(uint32_t format)
-    : Damaged("it has the newer format " + std::to_string(format) + ", and this release reads " +
-              std::to_string(kFormat)),
+    : Damaged("it has the newer format " + std::to_string(format) +
+              ", and this release reads up to " + std::to_string(kFormat)),
       format(format) {}
 
-uint64_t key_of(std::string_view model, std::string_view torch_version, const graph::Graph& graph) {
+uint64_t key_of(std::string_view model, std::string_view torch_version, const graph::Graph& graph,
+                uint32_t format) {
   Encoder out;
   out.text(model);
   out.text(torch_version);
   out.list(graph.inputs);
   for (const graph::Operation& operation : graph.operations) out.text(operation.name);
-  return graph::hash_bytes(out.bytes);
+  const uint64_t whole = graph::hash_bytes(out.bytes);
+  if (format == 1) return whole;
+  return uint64_t{model_key_of(model, torch_version)} << 32 | static_cast<uint32_t>(whole);
 }
 
-std::string encode(const graph::Specialization& specialization) {
+uint32_t model_key_of(std::string_view model, std::string_view torch_version) {
+  Writer out;
+  out.text(model);
+  out.text(torch_version);
+  return static_cast<uint32_t>(graph::hash_bytes(out.bytes));
+}
+
+size_t count_storable(const graph::Precedents& precedents) {
+  constexpr size_t kMostFraming = 8 + 4;  // the key, and a size of under 256 MiB
+  size_t count = 0;
+  size_t bytes = 0;
+  for (const auto& [key, value] : precedents) {
+    bytes += kMostFraming + value.size();
+    if (bytes > kMaxPrecedentBytes) break;
+    ++count;
+  }
+  return count;
+}
+
+std::string encode(const graph::Specialization& specialization, uint32_t format) {
   const graph::Graph& graph = *specialization.graph;
+  const size_t precedent_count = format > 1 ? count_storable(specialization.precedents) : 0;
   Encoder head;
-  head.fixed(key_of(specialization.model, specialization.torch_version, graph), 8);
+  head.fixed(key_of(specialization.model, specialization.torch_version, graph, format), 8);
   head.fixed(id_of(specialization), 8);
   head.fixed(specialization.graph_hash, 8);
   head.text(specialization.model);
@@ -292,15 +344,19 @@ std::string encode(const graph::Specialization& specialization) {
     }
   }
   head.list(specialization.guards);
+  if (format > 1) head.natural(precedent_count);
 
   Encoder body;
   body.list(graph.weights);
   body.list(graph.operations);
   body.list(graph.outputs);
   body.text(graph.result_structure);
+  for (const auto& precedent : specialization.precedents | std::views::take(precedent_count)) {
+    body.put(precedent);
+  }
 
   Writer file{std::string(kMagic)};
-  file.fixed(kFormat, 4);
+  file.fixed(format, 4);
   file.fixed(head.bytes.size(), 4);
   file.fixed(body.bytes.size(), 4);
   file.fixed(graph::hash_bytes(head.bytes), 8);
@@ -315,17 +371,16 @@ size_t head_end(std::string_view start, uint64_t file_size) {
 Entry decode_head(std::string_view start, uint64_t file_size) {
   const Preamble preamble = read_preamble(start, file_size);
   Reader sections(start.substr(kPreambleBytes));
-  return Decoder(sections.take(preamble.head_size), preamble.head_sum).head();
+  return Decoder(sections.take(preamble.head_size), preamble.head_sum).head(preamble.format);
 }
 
 Entry decode(std::string_view file) {
   Entry entry = decode_head(file, file.size());
-  graph::Specialization& result = entry.specialization;
+  const graph::Specialization& result = entry.specialization;
   const Preamble preamble = read_preamble(file, file.size());
-  Decoder body(file.substr(kPreambleBytes + preamble.head_size), preamble.body_sum);
-  result.graph = std::make_shared<graph::Graph>(body.body(result));
+  Decoder(file.substr(kPreambleBytes + preamble.head_size), preamble.body_sum).body(entry);
   if (entry.operation_count != result.graph->operations.size() ||
-      entry.key != key_of(result.model, result.torch_version, *result.graph)) {
+      entry.key != key_of(result.model, result.torch_version, *result.graph, entry.format)) {
     throw Damaged("its guards belong to another graph");
   }
   return entry;

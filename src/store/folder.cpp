@@ -96,7 +96,7 @@ Folder Folder::create(const std::filesystem::path& path) {
   throw std::runtime_error("the folder is a link to nothing, or was removed at once");
 }
 
-std::vector<FileName> Folder::names() const {
+std::vector<FileName> Folder::names(std::string_view prefix) const {
   // A descriptor of its own, because a listing moves the position.
   const int again = openat(descriptor_.get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (again < 0) fail("cannot list the folder");
@@ -108,7 +108,9 @@ std::vector<FileName> Folder::names() const {
   }
   std::vector<FileName> found;
   while (const dirent* item = readdir(listing.get())) {
-    if (const auto name = FileName::parse(item->d_name)) found.push_back(*name);
+    const std::string_view text = item->d_name;
+    if (!text.starts_with(prefix)) continue;
+    if (const auto name = FileName::parse(text)) found.push_back(*name);
   }
   return found;
 }
@@ -125,9 +127,9 @@ std::optional<File> Folder::status(const FileName& name) const {
   return File{name, static_cast<uint64_t>(status.st_size), last_use, S_ISREG(status.st_mode)};
 }
 
-std::vector<File> Folder::entries() const {
+std::vector<File> Folder::entries(std::string_view prefix) const {
   std::vector<File> files;
-  for (const FileName& name : names()) {
+  for (const FileName& name : names(prefix)) {
     if (name.nonce) continue;
     if (const auto file = status(name)) files.push_back(*file);
   }
@@ -156,7 +158,9 @@ std::optional<Entry> Folder::read(const FileName& name, Part part) const {
   const size_t head = head_end(bytes, size);  // Refuses an oversized file before it is read.
   read_up_to(file, part == Part::Head ? head : size, bytes);
   Entry entry = part == Part::Head ? decode_head(bytes, size) : decode(bytes);
-  if (entry.key != name.key || entry.id != name.id) throw Damaged("it has another entry's name");
+  if (entry.key != name.key || entry.id != name.id || entry.format != name.format) {
+    throw Damaged("it has another entry's name");
+  }
   return entry;
 }
 

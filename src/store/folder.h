@@ -55,10 +55,10 @@ class Folder {
   static Folder create(const std::filesystem::path& path);
 
   // With temporary files. Looks at no file, so it is quick.
-  std::vector<FileName> names() const;
+  std::vector<FileName> names(std::string_view prefix = "") const;
   std::optional<File> status(const FileName& name) const;
   // Without temporary files, the most recently used first.
-  std::vector<File> entries() const;
+  std::vector<File> entries(std::string_view prefix = "") const;
 
   // Also throws Damaged.
   std::optional<Entry> read(const FileName& name, Part part) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/hasher.h"
 #include "log/log.h"
 #include "store/folder.h"
 
@@ -12,6 +13,8 @@ namespace {
 constexpr size_t kSmallFolder = 256;
 // A larger one is measured again after this fraction of the limit has been written.
 constexpr uint64_t kSlackDivisor = 16;
+// A model's entries mostly repeat each other's precedents.
+constexpr size_t kEntriesForPrecedents = 6;
 
 struct Problem {
   FileName name;
@@ -36,7 +39,7 @@ std::optional<Problem> clear_away(const Folder& folder, const FileName& name,
 }
 
 std::string topic_of(const std::filesystem::path& folder, const FileName& name) {
-  return folder / FileName{name.key, name.id}.text();
+  return folder / FileName{name.key, name.id, std::min(name.format, kFormat)}.text();
 }
 
 void warn_about(const std::filesystem::path& folder, const std::vector<Problem>& problems) {
@@ -61,6 +64,46 @@ void remove_if_abandoned(const Folder& folder, const FileName& name) {
   }
 }
 
+// The entries that could hold `graph`, the latest format first. Clears out abandoned files too.
+std::vector<FileName> candidates(const Folder& folder, const std::string& model,
+                                 const std::string& torch_version, const graph::Graph& graph) {
+  const uint64_t key = key_of(model, torch_version, graph);
+  const uint64_t first_key = key_of(model, torch_version, graph, 1);
+  std::vector<FileName> found;
+  for (const FileName& name : folder.names()) {
+    if (name.nonce) {
+      remove_if_abandoned(folder, name);
+    } else if (name.key == (name.format == 1 ? first_key : key)) {
+      found.push_back(name);
+    }
+  }
+  std::ranges::stable_sort(found, std::greater(), &FileName::format);
+  return found;
+}
+
+FileName name_of(const graph::Specialization& saved, uint32_t format) {
+  return {key_of(saved.model, saved.torch_version, *saved.graph, format), id_of(saved), format};
+}
+
+bool has_file(const Folder& folder, const FileName& name) {
+  const auto file = folder.status(name);
+  return file && file->regular;
+}
+
+std::optional<Entry> read_if_sound(const Folder& folder, const FileName& name, Folder::Part part) {
+  try {
+    return folder.read(name, part);
+  } catch (const Damaged&) {
+    return std::nullopt;
+  }
+}
+
+bool has_fewer(const Folder& folder, const FileName& name, const graph::Precedents& precedents) {
+  if (precedents.empty()) return false;
+  const auto head = read_if_sound(folder, name, Folder::Part::Head);
+  return head && head->precedent_count < count_storable(precedents);
+}
+
 std::optional<Entry> read_if_serving(const Folder& folder, const FileName& name,
                                      const graph::Graph& concrete, std::span<const int64_t> sizes) {
   const auto head = folder.read(name, Folder::Part::Head);
@@ -81,12 +124,9 @@ std::optional<graph::Specialization> Store::find(const std::string& model,
                                                  std::span<const int64_t> sizes) try {
   const auto folder = Folder::open(path_);
   if (!folder) return std::nullopt;
-  const uint64_t key = key_of(model, torch_version, concrete);
   std::optional<graph::Specialization> found;
   std::vector<Problem> problems;
-  for (const FileName& name : folder->names()) {
-    if (name.nonce) remove_if_abandoned(*folder, name);
-    if (found || name.nonce || name.key != key) continue;
+  for (const FileName& name : candidates(*folder, model, torch_version, concrete)) {
     if (name.format > kFormat) {
       problems.push_back({name, NewerFormat(name.format).what()});
       continue;
@@ -95,6 +135,7 @@ std::optional<graph::Specialization> Store::find(const std::string& model,
       if (auto entry = read_if_serving(*folder, name, concrete, sizes)) {
         folder->touch(name);
         found = std::move(entry->specialization);
+        break;
       }
     } catch (const Damaged& damage) {
       if (auto problem = clear_away(*folder, name, damage)) problems.push_back(std::move(*problem));
@@ -111,11 +152,50 @@ std::optional<graph::Specialization> Store::find(const std::string& model,
 
 void Store::save(const graph::Specialization& specialization) try {
   const Folder folder = Folder::create(path_);
-  const FileName name{
-      key_of(specialization.model, specialization.torch_version, *specialization.graph),
-      id_of(specialization)};
-  if (const auto file = folder.status(name); file && file->regular) return folder.touch(name);
+  const FileName name = name_of(specialization, kFormat);
+  const FileName first_name = name_of(specialization, 1);
+  const bool has_current = has_file(folder, name);
+  const bool has_first = has_file(folder, first_name);
+  uint64_t written = 0;
+  try {
+    if (has_current) folder.touch(name);
+    if (!has_current || has_fewer(folder, name, specialization.precedents)) {
+      written = write(folder, name, specialization);
+    }
+    if (has_first && has_file(folder, name)) folder.remove(first_name);
+  } catch (const std::runtime_error& error) {
+    if (!has_current && !has_first) throw;
+    log::debug(error.what());  // The file that is there still serves.
+    folder.touch(first_name);
+  }
+  if (written > 0) evict(folder, written);
+} catch (const std::exception& error) {
+  report(error);
+}
 
+graph::Precedents Store::precedents(const std::string& model,
+                                    const std::string& torch_version) try {
+  graph::Precedents all;
+  const auto folder = Folder::open(path_);
+  if (!folder) return all;
+  const std::string prefix = graph::to_hex(model_key_of(model, torch_version)).substr(8);
+  size_t taken = 0;
+  for (const File& file : folder->entries(prefix)) {
+    auto entry = read_if_sound(*folder, file.name, Folder::Part::Whole);
+    if (!entry) continue;
+    graph::Specialization& stored = entry->specialization;
+    if (stored.model != model || stored.torch_version != torch_version) continue;
+    all.merge(stored.precedents);
+    if (++taken == kEntriesForPrecedents) break;
+  }
+  return all;
+} catch (const std::exception& error) {
+  log::debug(error.what());
+  return {};
+}
+
+uint64_t Store::write(const Folder& folder, const FileName& name,
+                      const graph::Specialization& specialization) const {
   const std::string bytes = encode(specialization);
   if (bytes.size() > limit_) {
     throw std::runtime_error("an entry of " + std::to_string(bytes.size()) +
@@ -131,11 +211,10 @@ void Store::save(const graph::Specialization& specialization) try {
   } catch (const std::system_error& error) {
     if (error.code() != std::errc::is_a_directory) throw;
     const std::string file = topic_of(path_, name);
-    return warn_once(file, "a folder is in the place of the cache entry " + file);
+    warn_once(file, "a folder is in the place of the cache entry " + file);
+    return 0;
   }
-  evict(folder, bytes.size());
-} catch (const std::exception& error) {
-  report(error);
+  return bytes.size();
 }
 
 void Store::evict(const Folder& folder, uint64_t written) {

@@ -1,4 +1,4 @@
-// A folder with one immutable file for each specialization, shared between processes.
+// A folder with one file for each specialization, shared between processes.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@
 namespace polytrace::store {
 
 class Folder;
+struct FileName;
 
 // Safe from many threads. No method throws: a problem with the folder or an entry is a miss and
 // one warning.
@@ -28,10 +29,17 @@ class Store {
                                             const std::string& torch_version,
                                             const graph::Graph& concrete,
                                             std::span<const int64_t> sizes);
-  // Writes it if it is not there, counts as a use, and evicts down to the size limit.
+  // Writes it if it is not there, or only in format 1 or with fewer precedents. Counts as a use,
+  // and evicts down to the size limit.
   void save(const graph::Specialization& specialization);
+  // Those of the model's few most recently used entries, the latest winning. No use of them, and
+  // silent: `find` reports the problems.
+  graph::Precedents precedents(const std::string& model, const std::string& torch_version);
 
  private:
+  // Returns the bytes written.
+  uint64_t write(const Folder& folder, const FileName& name,
+                 const graph::Specialization& specialization) const;
   void evict(const Folder& folder, uint64_t written);
   void report(const std::exception& error) const;
 

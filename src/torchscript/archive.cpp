@@ -3,7 +3,7 @@
 //   manifest := format:natural count:natural listing*
 //   listing  := method:text entry:text count:natural (size:natural for each symbol)*
 //
-// where `entry` is a specialization as the disk cache writes it.
+// where `entry` is a specialization in the disk cache's format 1, which every release reads.
 #include "torchscript/archive.h"
 
 #include <caffe2/serialize/inline_container.h>
@@ -61,7 +61,7 @@ std::string encode_manifest(const std::vector<Listing>& listings) {
   writer.natural(listings.size());
   for (const Listing& listing : listings) {
     writer.text(listing.method);
-    writer.text(store::encode(listing.specialization));
+    writer.text(store::encode(listing.specialization, /*format=*/1));
     writer.natural(listing.only_at.size());
     for (const auto& sizes : listing.only_at) {
       for (const int64_t size : sizes) writer.natural(size);

@@ -171,7 +171,7 @@ def test_stats(cache, monkeypatch):
 
 def test_verify_and_prune(cache):
     assert cli("verify") == "2 entries are sound\n"
-    newer = cache / f"{0:016}-{1:016}.v2.ptrace"
+    newer = cache / f"{0:016}-{1:016}.v3.ptrace"
     newer.write_text("from a later release")
     assert len(data("verify")["newer"]) == 1
     damaged = file_of(cache, ODD)

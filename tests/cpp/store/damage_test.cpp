@@ -43,7 +43,8 @@ std::vector<Harm> harms() {
       {"Oversized", "larger than 16 MiB", resize(uint64_t{8} << 30)},
       {"WrongMagic", "not a polytrace entry", overwrite(0, 'x')},
       {"FormatZero", "no format", overwrite(8, 0)},
-      {"NewerFormat", "newer format 2", overwrite(8, 2)},
+      {"NewerFormat", "newer format 3", overwrite(8, 3)},
+      {"OlderFormat", "after its end", overwrite(8, 1)},
       {"ChangedHead", "checksum", overwrite(62, '!')},
       {"ChangedBody", "checksum", overwrite(-1, '!')},
       {"Misnamed", "another entry's name", [](Path file) { write_file(file, encode(sample(5))); }},
@@ -83,10 +84,10 @@ TEST_F(Damage, SeveralEntriesShareOneWarning) {
 
 TEST_F(Damage, ANewerEntryIsKeptAndIsNoNewsBesideAHit) {
   store.save(sample());
-  write_file(file_of(sample(), 2), "from the future");
+  write_file(file_of(sample(), 3), "from the future");
   EXPECT_EQ(warnings_of([&] { EXPECT_TRUE(finds(store, 4)); }), "");
-  EXPECT_THAT(warnings_of([&] { finds(store, 5); }), IsOneWarning("newer format 2"));
-  EXPECT_EQ(read_file(file_of(sample(), 2)), "from the future");
+  EXPECT_THAT(warnings_of([&] { finds(store, 5); }), IsOneWarning("newer format 3"));
+  EXPECT_EQ(read_file(file_of(sample(), 3)), "from the future");
 }
 
 TEST_F(Damage, ANewerEntryUnderOurNameMovesToItsOwn) {

@@ -33,6 +33,36 @@ TEST(EntryFormat, KeepsEverything) {
   EXPECT_EQ(hash(*read.graph), saved.graph_hash);
   EXPECT_EQ(id_of(read), id_of(saved));
   EXPECT_EQ(entry.id, id_of(saved));
+  EXPECT_EQ(read.precedents, saved.precedents);
+}
+
+TEST(EntryFormat, TheFirstIsWrittenAsItWasAndHasNoPrecedents) {
+  for (const fs::path& file : fs::directory_iterator(FIXTURES "/cache-format-1")) {
+    graph::Specialization stored = decode(read_file(file)).specialization;
+    stored.precedents = sample().precedents;
+    EXPECT_EQ(encode(stored, 1), read_file(file));
+  }
+}
+
+TEST(EntryFormat, LeavesOutPrecedentsPastTheLimitAndRefusesAFileWithMore) {
+  graph::Specialization saved = sample();
+  saved.precedents.clear();
+  for (uint64_t key = 0; key < 20000; ++key) saved.precedents[key] = std::string(255, 'p');
+  const std::string file = encode(saved);
+  const Entry entry = decode(file);
+  EXPECT_EQ(entry.id, id_of(sample()));
+  EXPECT_THAT(entry.specialization.precedents.size(),
+              ::testing::AllOf(::testing::Gt(15000), ::testing::Lt(kMaxPrecedentBytes / 255)));
+  EXPECT_THAT([&] { decode(resealed(file + std::string(size_t{1} << 20, 'p'))); },
+              ThrowsMessage<Damaged>(HasSubstr("larger than 4 MiB")));
+}
+
+TEST(EntryFormat, RefusesAPrecedentThatComesTwice) {
+  graph::Specialization saved = sample();
+  saved.precedents = {{1, ""}, {2, ""}};
+  std::string file = encode(saved);
+  file[file.size() - 9] = 1;
+  EXPECT_THAT([&] { decode(resealed(file)); }, ThrowsMessage<Damaged>(HasSubstr("out of order")));
 }
 
 TEST(EntryFormat, KeepsEveryOperatorAndExtremeNumbers) {

@@ -105,6 +105,14 @@ TEST_F(Unprivileged, AReadOnlyFolderStillServes) {
   EXPECT_TRUE(finds(store, 4));
 }
 
+TEST_F(Unprivileged, AReadOnlyFolderOfFormat1ServesInSilence) {
+  Folder::create(folder);
+  write_file(file_of(sample(), 1), encode(sample(), 1));
+  fs::permissions(folder, fs::perms(0500));
+  EXPECT_EQ(warnings_of([&] { store.save(sample()); }), "");
+  EXPECT_TRUE(finds(store, 4));
+}
+
 TEST_F(Unprivileged, DamageThatCannotBeRemovedIsReportedOnce) {
   store.save(sample(4));
   fs::resize_file(file_of(sample(4)), 3);

@@ -48,7 +48,8 @@ inline graph::Specialization sample(int64_t remainder = 4, std::string model = "
           {{eq(mod(rows, 100000), remainder), "net.py:7"},
            {le(max(floor_div(Expr::symbol(1), 2), 3), 512), "net.py:9"}},
           graph,
-          hash(*graph)};
+          hash(*graph),
+          {{7, "seven"}, {uint64_t{1} << 63, std::string("\0\xff", 2)}}};
 }
 
 }  // namespace polytrace::store::testing

@@ -1,3 +1,4 @@
+#include "graph/hasher.h"
 #include "support.h"
 
 namespace polytrace::store::testing {
@@ -5,6 +6,19 @@ namespace {
 
 using Lookup = InFolder;
 using Eviction = InFolder;
+
+class Precedents : public InFolder {
+ protected:
+  static graph::Specialization with(graph::Precedents precedents, graph::Specialization saved) {
+    saved.precedents = std::move(precedents);
+    return saved;
+  }
+
+  void expect_stored(const graph::Precedents& expected) {
+    const auto look = [&] { EXPECT_EQ(store.precedents("Net.forward", "2.16.0"), expected); };
+    EXPECT_EQ(warnings_of(look), "");
+  }
+};
 
 TEST_F(Lookup, AMissMakesNoFolderAndSaysNothing) {
   EXPECT_EQ(warnings_of([&] { EXPECT_FALSE(finds(store, 4)); }), "");
@@ -67,6 +81,60 @@ TEST_F(Lookup, OpensTheCacheOfTheFirstRelease) {
     const auto found = store.find(known.model, "2.16.0", *known.graph, {{5, 3, side, side, 5, 3}});
     EXPECT_EQ(found.value_or(sample()).graph_hash, known.graph_hash);
   }
+}
+
+TEST_F(Lookup, SavingReplacesAFileOfFormat1) {
+  Folder::create(folder);
+  for (int round = 0; round < 2; ++round) {  // An earlier release may write it again.
+    write_file(file_of(sample(), 1), encode(sample(), 1));
+    EXPECT_TRUE(finds(store, 4));
+    store.save(sample());
+    EXPECT_THAT(files(), ::testing::ElementsAre(file_of(sample())));
+    EXPECT_EQ(read_file(file_of(sample())), encode(sample()));
+  }
+}
+
+TEST_F(Precedents, AreThoseOfTheModelAndVersionWithTheLatestWinning) {
+  expect_stored({});
+  EXPECT_FALSE(fs::exists(folder));
+  store.save(with({{1, "old"}, {2, "two"}}, sample(4)));
+  store.save(with({{1, "new"}, {3, "three"}}, sample(5)));
+  store.save(with({{4, "other model"}}, sample(4, "Other.forward")));
+  graph::Specialization later = with({{5, "other version"}}, sample(4));
+  later.torch_version = "2.17.0";
+  store.save(later);
+  expect_stored({{1, "new"}, {2, "two"}, {3, "three"}});
+  EXPECT_TRUE(finds(store, 4));
+  expect_stored({{1, "old"}, {2, "two"}, {3, "three"}});
+}
+
+TEST_F(Precedents, ComeFromAFewSoundEntriesAndLeaveDamageToALookup) {
+  for (int rows = 1; rows <= 9; ++rows) store.save(with({{rows, ""}}, sample(rows)));
+  fs::resize_file(file_of(sample(8)), 50);
+  expect_stored({{3, ""}, {4, ""}, {5, ""}, {6, ""}, {7, ""}, {9, ""}});
+  EXPECT_THAT(warnings_of([&] { finds(store, 8); }), IsOneWarning("truncated"));
+}
+
+TEST_F(Precedents, AreChosenByFileName) {
+  store.save(sample());
+  const uint64_t key = key_of("Net.forward", "2.16.0", sample_graph(4));
+  EXPECT_EQ(key >> 32, model_key_of("Net.forward", "2.16.0"));
+  EXPECT_THAT(Folder::create(folder).names(graph::to_hex(key).substr(0, 8)), ::testing::SizeIs(1));
+  EXPECT_THAT(Folder::create(folder).names(graph::to_hex(~key).substr(0, 8)), ::testing::IsEmpty());
+}
+
+TEST_F(Precedents, OfAnUnusableFolderAreNone) {
+  store.save(sample());
+  fs::permissions(folder, fs::perms(0770));
+  expect_stored({});
+}
+
+TEST_F(Precedents, AreWrittenAgainOnlyWhenThereAreMore) {
+  store.save(with({}, sample()));
+  store.save(with({{1, "one"}, {2, "two"}}, sample()));
+  store.save(with({{3, "three"}}, sample()));
+  expect_stored({{1, "one"}, {2, "two"}});
+  EXPECT_EQ(files().size(), 1);
 }
 
 TEST_F(Eviction, TakesTheLeastRecentlyUsedAndNothingForeign) {

@@ -51,7 +51,7 @@ class InFolder : public ::testing::Test {
   }
 
   fs::path file_of(const graph::Specialization& saved, uint32_t format = kFormat) const {
-    const uint64_t key = key_of(saved.model, saved.torch_version, *saved.graph);
+    const uint64_t key = key_of(saved.model, saved.torch_version, *saved.graph, format);
     return folder / FileName{key, id_of(saved), format}.text();
   }
 
