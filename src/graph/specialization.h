@@ -22,12 +22,23 @@ struct Specialization {
   std::vector<guards::Guard> guards;
   std::shared_ptr<const Graph> graph;
   uint64_t graph_hash = 0;
-  Precedents precedents;  // no part of its id
+  uint64_t reordered_from = 0;  // the hash of a graph that differs only in its inputs' order, or 0
+  Precedents precedents;        // no part of its id
 };
 
 // Names the model, PyTorch's version, the graph and the guards' conditions, whatever the example
 // was.
 uint64_t id_of(const Specialization& specialization);
+
+// The same for all that are alternatives of each other: one graph, under other guards or with its
+// inputs in another order. It groups them for people, and never decides what runs.
+uint64_t graph_name(const Specialization& specialization);
+
+// Whether the two have the same inputs, by name, in different orders.
+bool is_reordered(const Specialization& a, const Specialization& b);
+
+// Whether the two are alternatives of each other. Reads the graphs only if `is_reordered`.
+bool share_graph(const Specialization& a, const Specialization& b);
 
 // "sample.size(0)", "sample.size(1)", ...
 std::vector<std::string> symbol_names(const Specialization& specialization);

@@ -11,6 +11,8 @@ namespace {
 
 constexpr size_t kMostCodeSets = 256;
 
+std::atomic<uint64_t> next_serial = 0;
+
 std::string key_of(const Derivation& derivation) {
   graph::Hasher hasher;
   hasher.add(derivation.entry->specialization.graph_hash);
@@ -23,6 +25,7 @@ std::string key_of(const Derivation& derivation) {
 CachedSpecialization::CachedSpecialization(graph::Specialization specialization, std::string origin)
     : specialization(std::move(specialization)),
       id(graph::id_of(this->specialization)),
+      serial(next_serial++),
       origin(std::move(origin)) {}
 
 bool CachedSpecialization::was_generalized_with(uint64_t code) const {
@@ -171,7 +174,7 @@ std::shared_ptr<CachedSpecialization> Cache::add(std::shared_ptr<CachedSpecializ
 
 std::vector<uint64_t> Cache::graph_hashes() const {
   std::vector<uint64_t> hashes;
-  for (const auto& entry : entries()) hashes.push_back(entry->specialization.graph_hash);
+  for (const auto& entry : entries()) hashes.push_back(graph_name(entry->specialization));
   std::ranges::sort(hashes);
   hashes.erase(std::unique(hashes.begin(), hashes.end()), hashes.end());
   return hashes;

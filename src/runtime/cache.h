@@ -19,7 +19,7 @@
 
 namespace polytrace::runtime {
 
-// A specialization and its history in this process.
+// A graph under one set of guards, and its history in this process.
 class CachedSpecialization {
  public:
   CachedSpecialization(graph::Specialization specialization, std::string origin);
@@ -30,6 +30,7 @@ class CachedSpecialization {
 
   const graph::Specialization specialization;
   const uint64_t id;
+  const uint64_t serial;     // rises with each that is made
   const std::string origin;  // why it had to be recorded
   std::atomic<int64_t> replays = 0;
   std::atomic<int64_t> confirmations = 0;
@@ -105,7 +106,7 @@ class Cache {
   // Returns the entry that is held under its id from now on, which may be an earlier one.
   std::shared_ptr<CachedSpecialization> add(std::shared_ptr<CachedSpecialization> entry);
 
-  // Each once.
+  // Each graph_name once.
   std::vector<uint64_t> graph_hashes() const;
 
   void forget(StateId state);

@@ -81,6 +81,24 @@ std::string why_record(const Entries& entries, const graph::Graph& concrete,
   return why;
 }
 
+// Only a graph that the model does not have yet counts as a recording.
+void add_guards(CacheUpdate& update, graph::Specialization fresh, std::string origin,
+                const Entries& entries, store::Store* disk) {
+  const auto shares = [&](const auto& entry) { return share_graph(fresh, entry->specialization); };
+  std::optional<uint64_t> known;
+  if (const auto held = std::ranges::find_if(entries, shares); held != entries.end()) {
+    known = graph_name((*held)->specialization);
+  } else if (disk != nullptr) {
+    known = disk->find_graph(fresh);
+    update.from_disk = known.has_value();
+    if (known) origin = "its graph is on disk, under other guards";
+  }
+  if (known && *known != fresh.graph_hash) fresh.reordered_from = *known;
+  update.new_guards = true;
+  update.recorded = !known;
+  update.entry = std::make_shared<CachedSpecialization>(std::move(fresh), std::move(origin));
+}
+
 trace::Generalization generalize(Watched& watched) {
   const auto repeat = [&](std::span<const at::Tensor> stand_ins) {
     Outcome repeated = watched.call.run_without_data(stand_ins);
@@ -122,11 +140,10 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
       std::string origin = why_record(entries, concrete, sizes);
       auto graph = std::make_shared<const graph::Graph>(
           general_graph(watched.tape, general, std::move(concrete)));
-      update.recorded = true;
-      update.entry = std::make_shared<CachedSpecialization>(
-          graph::Specialization{model, TORCH_VERSION, watched.call.input_names(), sizes,
-                                general.guards, graph, hash(*graph)},
-          std::move(origin));
+      add_guards(update,
+                 {model, TORCH_VERSION, watched.call.input_names(), sizes, general.guards, graph,
+                  hash(*graph)},
+                 std::move(origin), entries, disk);
     }
     update.entry = cache.add(update.entry);
     if (code) update.entry->note_generalized_with(*code);

@@ -15,6 +15,7 @@ struct CacheUpdate {
   std::shared_ptr<Derivation> derivation;  // the one that the call followed
   bool recorded = false;                   // as opposed to confirmed
   bool from_disk = false;
+  bool new_guards = false;  // for a recorded graph, or as an alternative for a known one
 };
 
 struct Watched {

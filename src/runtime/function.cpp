@@ -132,9 +132,9 @@ WatchResult Function::watch(Call& call, const Identified& known, bool on_request
 
   std::string cause = "its sizes or numbers are new";
   if (known.state_is_new) cause = call.describe_state_change();
-  if (update.recorded || update.from_disk) cause = update.entry->origin;
+  if (update.new_guards || update.from_disk) cause = update.entry->origin;
   report_.watched(update, cause);
-  schedule_.bound(family, update.recorded || known.state_is_new, cause);
+  schedule_.bound(family, update.new_guards || known.state_is_new, cause);
   if (on_request) schedule_.replayed(family);
   return {std::nullopt, update, signature->inputs.sizes()};
 }

@@ -3,7 +3,7 @@
 //   file      = "PLYTRACE" format:u32 head_size:u32 body_size:u32 head_sum:u64 body_sum:u64
 //               head body
 //   head      = key:u64 id:u64 graph_hash:u64 model:text torch_version:text operation_count:nat
-//               list(input) list(guard) [precedent_count:nat]
+//               list(input) list(guard) [reordered_from:u64 precedent_count:nat]
 //   input     = name:text type example_size:nat*rank
 //   type      = dtype:text device:text rank:nat
 //   guard     = expr source:text
@@ -147,7 +147,10 @@ class Decoder : Reader {
     result.graph = std::make_shared<graph::Graph>(graph::Graph{std::move(inputs)});
     symbols_ = result.example_sizes.size();
     result.guards = list([&] { return guard(); });
-    if (format > 1) entry.precedent_count = below(kMaxItems, "the number of precedents");
+    if (format > 1) {
+      result.reordered_from = fixed(8);
+      entry.precedent_count = below(kMaxItems, "the number of precedents");
+    }
     finish();
     return entry;
   }
@@ -344,7 +347,10 @@ std::string encode(const graph::Specialization& specialization, uint32_t format)
     }
   }
   head.list(specialization.guards);
-  if (format > 1) head.natural(precedent_count);
+  if (format > 1) {
+    head.fixed(specialization.reordered_from, 8);
+    head.natural(precedent_count);
+  }
 
   Encoder body;
   body.list(graph.weights);

@@ -98,6 +98,10 @@ std::optional<Entry> read_if_sound(const Folder& folder, const FileName& name, F
   }
 }
 
+bool is_of(const Entry& entry, const std::string& model, const std::string& torch_version) {
+  return entry.specialization.model == model && entry.specialization.torch_version == torch_version;
+}
+
 bool has_fewer(const Folder& folder, const FileName& name, const graph::Precedents& precedents) {
   if (precedents.empty()) return false;
   const auto head = read_if_sound(folder, name, Folder::Part::Head);
@@ -150,6 +154,32 @@ std::optional<graph::Specialization> Store::find(const std::string& model,
   return std::nullopt;
 }
 
+std::optional<uint64_t> Store::find_graph(const graph::Specialization& fresh) try {
+  const auto folder = Folder::open(path_);
+  if (!folder) return std::nullopt;
+  const uint32_t model_key = model_key_of(fresh.model, fresh.torch_version);
+  const uint64_t first_key = key_of(fresh.model, fresh.torch_version, *fresh.graph, 1);
+  for (const FileName& name : folder->names()) {
+    // A whole key depends on the order of the inputs.
+    const bool may_share = name.format == 1 ? name.key == first_key : name.key >> 32 == model_key;
+    if (name.nonce || !may_share) continue;
+    auto entry = read_if_sound(*folder, name, Folder::Part::Head);
+    if (!entry || entry->operation_count != fresh.graph->operations.size() ||
+        !is_of(*entry, fresh.model, fresh.torch_version)) {
+      continue;
+    }
+    if (is_reordered(fresh, entry->specialization)) {
+      entry = read_if_sound(*folder, name, Folder::Part::Whole);
+    }
+    if (entry && share_graph(fresh, entry->specialization))
+      return graph_name(entry->specialization);
+  }
+  return std::nullopt;
+} catch (const std::exception& error) {
+  log::debug(error.what());
+  return std::nullopt;
+}
+
 void Store::save(const graph::Specialization& specialization) try {
   const Folder folder = Folder::create(path_);
   const FileName name = name_of(specialization, kFormat);
@@ -182,10 +212,8 @@ graph::Precedents Store::precedents(const std::string& model,
   size_t taken = 0;
   for (const File& file : folder->entries(prefix)) {
     auto entry = read_if_sound(*folder, file.name, Folder::Part::Whole);
-    if (!entry) continue;
-    graph::Specialization& stored = entry->specialization;
-    if (stored.model != model || stored.torch_version != torch_version) continue;
-    all.merge(stored.precedents);
+    if (!entry || !is_of(*entry, model, torch_version)) continue;
+    all.merge(entry->specialization.precedents);
     if (++taken == kEntriesForPrecedents) break;
   }
   return all;

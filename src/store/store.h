@@ -29,6 +29,9 @@ class Store {
                                             const std::string& torch_version,
                                             const graph::Graph& concrete,
                                             std::span<const int64_t> sizes);
+  // The graph_name of a stored specialization that `fresh` is an alternative of. Silent, and no
+  // use.
+  std::optional<uint64_t> find_graph(const graph::Specialization& fresh);
   // Writes it if it is not there, or only in format 1 or with fewer precedents. Counts as a use,
   // and evicts down to the size limit.
   void save(const graph::Specialization& specialization);

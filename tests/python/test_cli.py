@@ -58,7 +58,11 @@ def record(forward, *inputs, name="Net"):
     return ids()[0]
 
 
-def test_the_stored_cache_still_serves_its_model(cache, capfd):
+@pytest.mark.parametrize("stored", ["cache-format-1", "cache-format-2"])
+def test_the_stored_cache_still_serves_its_model(stored, capfd):
+    shutil.copytree(FIXTURES / stored, Path(os.environ["POLYTRACE_CACHE_DIR"])).chmod(0o700)
+    assert cli("verify") == "2 entries are sound\n"
+    assert sorted(len(data("show", entry)["operations"]) for entry in ids()) == [5, 6]
     halver = runpy.run_path(str(FIXTURES / "halver.py"))
     model = polytrace.wrap(halver["Halver"]())
     for size in [(24, 32), (9, 14)]:
@@ -66,6 +70,7 @@ def test_the_stored_cache_still_serves_its_model(cache, capfd):
     same_torch = torch.__version__.startswith("2.16.0")
     stats = polytrace.stats(model)
     assert (stats.disk_hits, stats.recordings) == ((2, 0) if same_torch else (0, 2))
+    assert len(ids()) == (2 if same_torch else 4)
     assert capfd.readouterr().err == ""
 
 
@@ -78,6 +83,21 @@ def test_ls(cache):
     assert entry["size"] == file_of(cache, ODD).stat().st_size
     assert entry["last_use"] == "2001-09-09T01:46:40Z"
     assert {"condition": "image.size(2) % 4 != 0", "source": "halver.py:14"} in entry["guards"]
+
+
+def test_one_graph_is_listed_and_mapped_once():
+    def forward(self, x, y):
+        return x - y if x.shape[2] % 2 == 0 or x.shape[3] % 2 == 0 else x
+
+    model = polytrace.wrap(type("Net", (torch.nn.Module,), {"forward": forward})())
+    for order, size in [("yx", (8, 8)), ("xy", (7, 8)), ("xy", (8, 8))]:
+        model(**{name: torch.ones(1, 1, *size) for name in order})
+    _, first, *others = cli("ls").splitlines()
+    assert "Net.forward" in first and "x.size(2) % 2 == 0" in first
+    assert len(others) == 2 and all("  or " in row and "Net" not in row for row in others)
+    assert "or x.size(2) % 2 != 0" in others[0]
+    assert len({entry["graph"] for entry in data("ls")}) == data("stats")["graphs"] == 1
+    assert [graph["sizes"] for graph in data("map", "net")["graphs"]] == [24 * 24 * 3 // 4]
 
 
 def test_looking_makes_no_folder():

@@ -2,14 +2,17 @@
 
 import json
 import os
+import runpy
 import shutil
 import stat
+from pathlib import Path
 
 import pytest
 import torch
 
 from pairs import Net, Pair, picture, run_python, start_python
 
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 PROGRAM = """
     import dataclasses, json, sys, torch, polytrace
 
@@ -92,6 +95,19 @@ def test_damage_is_one_warning_and_heals(tmp_path, damage):
     recordings, disk_hits, warnings = restart(8, 12)
     assert (recordings, disk_hits, len(warnings)) == (1, 0, 1)
     assert restart(8) == (0, 1, [])
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.16.0"), reason="another PyTorch's entries")
+def test_each_use_turns_a_file_of_format_1_into_one_of_format_2(tmp_path, capfd):
+    cache = shutil.copytree(FIXTURES / "cache-format-1", tmp_path / "cache")
+    cache.chmod(0o700)
+    halver = runpy.run_path(str(FIXTURES / "halver.py"))
+    for side, formats in [(8, [".v1", ".v2"]), (9, [".v2", ".v2"]), (12, [".v2", ".v2"])]:
+        pair = Pair(halver["Halver"]())
+        pair.replays(*halver["inputs"](side, side))
+        assert (pair.stats.recordings, pair.stats.disk_hits) == (0, 1)
+        assert sorted(entry.suffixes[0] for entry in entries(cache)) == formats
+    assert capfd.readouterr().err == ""
 
 
 def test_an_unusable_folder_never_fails_a_call(tmp_path, capfd):

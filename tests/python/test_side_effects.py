@@ -301,7 +301,7 @@ def test_a_model_that_is_never_replayed_is_watched_less_and_recovers(capfd):
     for width in range(1, 200):
         x = picture(2, width)
         pair.compare(lambda model, x=x: model(x))
-    assert pair.stats.recordings < 40
+    assert pair.stats.recordings + pair.stats.confirmations < 40
     warnings_shown = capfd.readouterr().err.splitlines()
     assert len(warnings_shown) == 1 and "breaks the guard x.size(3) ==" in warnings_shown[0]
     pair.replays(picture(3, 3), settling=2)

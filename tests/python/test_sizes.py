@@ -42,8 +42,8 @@ def test_every_latent_from_8_to_23(confirm):
     for size in sizes:
         pair.replays(*models.unet_inputs(*size))
     stats = pair.stats
-    assert stats.recordings <= 6 and stats.graphs == 2 and stats.fallbacks == 0
-    assert stats.confirmations == (256 - stats.recordings if confirm else 0)
+    assert stats.recordings == stats.graphs == 2 and stats.fallbacks == 0
+    assert stats.confirmations == 254 if confirm else stats.confirmations <= 4
 
 
 def test_the_autoencoder_needs_one_recording_each_way():

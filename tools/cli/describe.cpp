@@ -42,7 +42,7 @@ Json head_json(const Stored& entry) {
   for (const guards::Guard& guard : known.guards) guards.push_back(guard_json(guard, symbols));
   return {{"id", entry.id_text()},
           {"model", known.model},
-          {"graph", graph::to_hex(known.graph_hash)},
+          {"graph", graph::to_hex(graph_name(known))},
           {"torch_version", known.torch_version},
           {"operation_count", entry.operation_count},
           {"size", entry.file.size},

@@ -4,6 +4,7 @@
 #include <iostream>
 #include <map>
 #include <set>
+#include <tuple>
 
 #include "describe.h"
 #include "graph/hasher.h"
@@ -32,6 +33,19 @@ std::string brief_guards(const std::vector<std::string>& conditions,
   return shown < ranked.size() ? text + " (+" + std::to_string(ranked.size() - shown) + ")" : text;
 }
 
+// The places of the entries that are alternatives of each other, in the order of the first of each.
+std::vector<std::vector<size_t>> by_graph(const std::vector<Stored>& entries) {
+  std::map<std::tuple<uint64_t, std::string_view, std::string_view>, size_t> numbers;
+  std::vector<std::vector<size_t>> groups;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const graph::Specialization& known = entries[i].specialization;
+    const auto [number, is_new] =
+        numbers.try_emplace({graph_name(known), known.model, known.torch_version}, groups.size());
+    (is_new ? groups.emplace_back() : groups[number->second]).push_back(i);
+  }
+  return groups;
+}
+
 void print_rows(const std::vector<Stored>& entries) {
   struct Tally {
     size_t entries = 0;
@@ -50,16 +64,23 @@ void print_rows(const std::vector<Stored>& entries) {
   }
   std::vector<std::vector<std::string>> rows{
       {"ID", "MODEL", "GRAPH", "SIZE", "LAST USE", "GUARDS"}};
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const Stored& entry = entries[i];
-    const Tally& tally = models[entry.specialization.model];
+  for (const std::vector<size_t>& group : by_graph(entries)) {
+    const graph::Specialization& first = entries[group[0]].specialization;
+    const Tally& tally = models[first.model];
     const auto is_common = [&](const std::string& condition) {
       return tally.conditions.at(condition) >= tally.entries;
     };
-    rows.push_back({entry.id_text(), entry.specialization.model,
-                    graph::to_hex(entry.specialization.graph_hash).substr(0, 8),
-                    size_text(entry.file.size), age_text(entry.file.last_use),
-                    brief_guards(conditions[i], is_common)});
+    const auto is_above = [&](const std::string& condition) {
+      return std::ranges::count(conditions[group[0]], condition) > 0;
+    };
+    for (const size_t i : group) {
+      const bool leads = i == group[0];
+      rows.push_back({entries[i].id_text(), leads ? first.model : "",
+                      leads ? graph::to_hex(graph_name(first)).substr(0, 8) : "",
+                      size_text(entries[i].file.size), age_text(entries[i].file.last_use),
+                      leads ? brief_guards(conditions[i], is_common)
+                            : "or " + brief_guards(conditions[i], is_above)});
+    }
   }
   print_table(rows, true);
 }
@@ -93,7 +114,7 @@ void show(const Catalog& catalog, const std::string& id, Output output) {
   }
   print_table({{"Entry", entry.id_text()},
                {"Model", known.model},
-               {"Graph", graph::to_hex(known.graph_hash)},
+               {"Graph", graph::to_hex(graph_name(known))},
                {"PyTorch", known.torch_version},
                {"Recorded at", describe_sizes(known, known.example_sizes)},
                {"Size", size_text(entry.file.size)},
@@ -134,7 +155,7 @@ void stats(const Catalog& catalog, Output output) {
     for (Total* total : {&all, &models[entry.specialization.model]}) {
       ++total->entries;
       total->size += entry.file.size;
-      total->graphs.insert(entry.specialization.graph_hash);
+      total->graphs.insert(graph_name(entry.specialization));
     }
   }
   for (const Unusable& unusable : contents.unusable) all.size += unusable.file.size;

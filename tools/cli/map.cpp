@@ -110,7 +110,7 @@ int claim_cell(Grid& grid, const Stored* entry) {
     ++grid.holes;
     return Grid::kHole;
   }
-  const uint64_t hash = entry->specialization.graph_hash;
+  const uint64_t hash = graph_name(entry->specialization);
   auto region = std::ranges::find(grid.regions, hash, &Grid::Region::graph_hash);
   if (region == grid.regions.end()) region = grid.regions.insert(region, {hash});
   ++region->cells;

@@ -102,7 +102,7 @@ TEST_F(Callables, APlainSizePinsThatSideAlone) {
   for (const Tensor& x : {image(8, 8), image(8, 5), image(9, 8), image(9, 3)}) {
     EXPECT_TRUE(matches(fast(x), model(x)));
   }
-  EXPECT_TRUE(counted(fast, {.replays = 2, .recordings = 2}));
+  EXPECT_TRUE(counted(fast, {.replays = 2, .confirmations = 1, .recordings = 1}));
   EXPECT_THAT(fast.explain(),
               HasSubstr(c10::str("input0.size(2) == 8  (callables_test.cpp:", line, ")")));
 }

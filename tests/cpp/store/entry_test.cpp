@@ -24,6 +24,7 @@ graph::Specialization returning(std::vector<Operand> outputs) {
 TEST(EntryFormat, KeepsEverything) {
   graph::Specialization saved = sample(4, std::string("a\xff\x1b[31m\n\0b", 10));
   saved.input_names[0] = "\xc3(";
+  saved.reordered_from = 42;
   const Entry entry = decode(encode(saved));
   const graph::Specialization& read = entry.specialization;
   EXPECT_EQ(read.model, saved.model);
@@ -33,6 +34,7 @@ TEST(EntryFormat, KeepsEverything) {
   EXPECT_EQ(hash(*read.graph), saved.graph_hash);
   EXPECT_EQ(id_of(read), id_of(saved));
   EXPECT_EQ(entry.id, id_of(saved));
+  EXPECT_EQ(graph_name(read), 42);
   EXPECT_EQ(read.precedents, saved.precedents);
 }
 

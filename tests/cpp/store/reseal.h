@@ -32,6 +32,10 @@ inline void use(const graph::Specialization& decoded) {
   describe_sizes(decoded, decoded.example_sizes);
   guards::admits(decoded.guards, decoded.example_sizes);
   find_difference(*decoded.graph, decoded.example_sizes, *decoded.graph);
+  graph::Specialization reordered = decoded;
+  std::ranges::reverse(reordered.input_names);
+  ++reordered.graph_hash;
+  share_graph(decoded, reordered);
   encode(decoded);
 }
 

@@ -49,6 +49,7 @@ inline graph::Specialization sample(int64_t remainder = 4, std::string model = "
            {le(max(floor_div(Expr::symbol(1), 2), 3), 512), "net.py:9"}},
           graph,
           hash(*graph),
+          0,
           {{7, "seven"}, {uint64_t{1} << 63, std::string("\0\xff", 2)}}};
 }
 

@@ -69,9 +69,13 @@ TEST_F(Lookup, SavingAgainRefillsAClearedFolder) {
   EXPECT_TRUE(finds(store, 4));
 }
 
-TEST_F(Lookup, OpensTheCacheOfTheFirstRelease) {
+class EachFormat : public InFolder, public ::testing::WithParamInterface<uint32_t> {};
+
+INSTANTIATE_TEST_SUITE_P(Lookup, EachFormat, ::testing::Range(1U, kFormat + 1));
+
+TEST_P(EachFormat, OpensTheCacheThatAReleaseStored) {
   fs::create_directory(folder, root);
-  fs::copy(FIXTURES "/cache-format-1", folder);
+  fs::copy(FIXTURES "/cache-format-" + std::to_string(GetParam()), folder);
   const Folder opened = Folder::create(folder);
   ASSERT_EQ(opened.entries().size(), 2);
   for (const File& file : opened.entries()) {
@@ -92,6 +96,49 @@ TEST_F(Lookup, SavingReplacesAFileOfFormat1) {
     EXPECT_THAT(files(), ::testing::ElementsAre(file_of(sample())));
     EXPECT_EQ(read_file(file_of(sample())), encode(sample()));
   }
+}
+
+TEST_F(Lookup, FindsAGraphUnderOtherGuardsInEitherFormat) {
+  EXPECT_FALSE(store.find_graph(sample(5)));
+  for (const uint32_t format : {1U, kFormat}) {
+    Folder::create(folder);
+    write_file(file_of(sample(4), format), encode(sample(4), format));
+    EXPECT_EQ(store.find_graph(sample(5)), sample(4).graph_hash);
+    EXPECT_FALSE(store.find_graph(sample(5, "Other.forward")));
+    fs::remove_all(folder);
+  }
+}
+
+// The vector `minuend` less the other input, which is a matrix, viewed as `length`.
+graph::Specialization difference(std::vector<std::string> names, int32_t minuend,
+                                 const Expr& length, int64_t side) {
+  graph::Graph graph{{{"float32", "cpu", 2}, {"float32", "cpu", 2}}};
+  graph.inputs[minuend].rank = 1;
+  graph.operations = {
+      {"aten::sub", {{Kind::Value, minuend}, {Kind::Value, 1 - minuend}}, {{Kind::Value, 2}}},
+      {"aten::view",
+       {{Kind::Value, 2}, {Kind::List, 0, {}, "", {number(length)}}},
+       {{Kind::Value, 3}}}};
+  graph.outputs = {{Kind::Value, 3}};
+  return {"Net.forward",
+          "2.16.0",
+          std::move(names),
+          minuend == 0 ? std::vector<int64_t>{side, 1, side} : std::vector<int64_t>{1, side, side},
+          {},
+          std::make_shared<graph::Graph>(graph),
+          hash(graph)};
+}
+
+TEST_F(Lookup, FindsAGraphWhoseInputsComeInAnotherOrder) {
+  const graph::Specialization first = difference({"a", "b"}, 0, Expr::symbol(0), 8);
+  store.save(first);
+  // Either of the two equal sizes may stand for both.
+  EXPECT_EQ(store.find_graph(difference({"b", "a"}, 1, Expr::symbol(1), 9)), first.graph_hash);
+  EXPECT_EQ(store.find_graph(difference({"b", "a"}, 1, Expr::symbol(2), 9)), first.graph_hash);
+  EXPECT_FALSE(store.find_graph(difference({"b", "a"}, 1, 9, 9)));
+  EXPECT_FALSE(store.find_graph(difference({"a", "b"}, 1, Expr::symbol(2), 9)));
+  EXPECT_FALSE(store.find_graph(difference({"b", "c"}, 1, Expr::symbol(2), 9)));
+  EXPECT_FALSE(store.find_graph(difference({"a", "a"}, 1, Expr::symbol(2), 9)));
 }
 
 TEST_F(Precedents, AreThoseOfTheModelAndVersionWithTheLatestWinning) {
