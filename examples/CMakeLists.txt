@@ -17,3 +17,7 @@ add_executable(run_export run_export.cpp)
 target_link_libraries(run_export PRIVATE Libtorch::Libtorch)
 add_executable(round_trip round_trip.cpp)
 target_link_libraries(round_trip PRIVATE example_models polytrace::polytrace)
+
+# Run by `./run bench following`.
+add_executable(bench_key "${PROJECT_SOURCE_DIR}/tools/bench/key.cpp")
+target_link_libraries(bench_key PRIVATE example_models polytrace::polytrace)

@@ -18,10 +18,10 @@ import models
 import polytrace
 import pretrained
 from pretrained import error_of
-from timing import format_seconds, interleaved_medians
+from timing import format_seconds, interleaved_medians, timed
 
 TOLERANCE = 1e-4
-ROW = "{:<10} {:<46} {:<11} {:>8} {:>10} {:>10} {:>6}"
+ROW = "{:<8} {:<40} {:<9} {:>6} {:>10} {:>10} {:>10} {:>10} {:>6}"
 FIRST_CALLS = {
     "recordings": "recorded",
     "confirmations": "confirmed",
@@ -61,12 +61,12 @@ def verdict_on(trace: Any, inputs: Inputs, eager: torch.Tensor) -> str:
 
 
 def row(label: str, plain: Call, wrapped: Call, trace: Any, inputs: Inputs) -> str:
-    eager = plain(*inputs)
+    eager, eager_first = timed(lambda: plain(*inputs))
     before = dataclasses.asdict(polytrace.stats(wrapped.model))
-    wrapped(*inputs)
+    first, our_first = timed(lambda: wrapped(*inputs))
     after = dataclasses.asdict(polytrace.stats(wrapped.model))
     first_call = next(word for name, word in FIRST_CALLS.items() if after[name] > before[name])
-    error = error_of(wrapped(*inputs), eager)
+    error = error_of(torch.stack([first, wrapped(*inputs)]), eager)
     if not error <= TOLERANCE:
         raise SystemExit(f"At {label}, polytrace differs from eager by {error:.0e}")
     times = interleaved_medians(
@@ -77,6 +77,8 @@ def row(label: str, plain: Call, wrapped: Call, trace: Any, inputs: Inputs) -> s
         verdict_on(trace, inputs, eager),
         first_call,
         f"{error:.0e}",
+        format_seconds(eager_first),
+        format_seconds(our_first),
         format_seconds(times["eager"]),
         format_seconds(times["replay"]),
         f"{times['eager'] / times['replay']:.1f}x",
@@ -106,12 +108,15 @@ def compare(
     trace = plain_trace(plain, inputs_at(*sizes[0]))
     labels = [f"{height}x{width}" for height, width in sizes]
     print(f"\n{title}\n")
+    print(ROW.format(*[""] * 4, "first call", "", "later", "", "").rstrip())
     print(
         ROW.format(
             "size",
             f"torch.jit.trace at {labels[0]}",
             "polytrace",
             "error",
+            "eager",
+            "polytrace",
             "eager",
             "replay",
             "speed",
@@ -145,7 +150,7 @@ def show_seeded_models() -> None:
     print(
         "Narrow diffusers models with seeded weights, on the CPU.\n"
         "'polytrace' is what its first call at a size did; the later ones are replays.\n"
-        "'error' is a replay's largest difference from eager, over eager's largest value."
+        "'error' is their largest difference from eager, over eager's largest value."
     )
     unet = Call(models.unet(), lambda model, *inputs: model(*inputs).sample)
     decode = Call(models.vae(), lambda model, latent: model.decode(latent).sample)

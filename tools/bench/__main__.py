@@ -15,6 +15,7 @@ import torch
 import models
 import polytrace
 from bench import cli as bench_cli
+from bench import following as bench_following
 from bench import sharding as bench_sharding
 from bench import speed as bench_speed
 from bench import startup as bench_startup
@@ -82,6 +83,7 @@ SECTIONS: dict[str, Callable[[Workloads], Lines]] = {
     "scaling": bench_speed.scaling,
     "bfloat16": bench_speed.bfloat16,
     "startup": bench_startup.startup,
+    "following": bench_following.following,
     "memory": bench_startup.memory,
     "state": state,
     "cli": cli,

@@ -24,7 +24,7 @@ class Figure:
             target = f"<= {self.at_most:g} {'met' if self.ratio <= self.at_most else 'MISSED'}"
         if self.at_least is not None:
             target = f">= {self.at_least:g} {'met' if self.ratio >= self.at_least else 'MISSED'}"
-        return f"  {self.label:<44} {self.ratio:6.2f}x  {target:<15} {self.detail}"
+        return f"  {self.label:<47} {self.ratio:6.2f}x  {target:<15} {self.detail}"
 
 
 Lines = Iterator[str | Figure]

@@ -7,7 +7,6 @@ import json
 import random
 import re
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,36 +29,58 @@ def prepare(model: EntryPoint, engine: str) -> EntryPoint:
     return model
 
 
-def first_calls(workload: Workload, engine: str, go_on: bool) -> dict[str, float]:
-    """Each call's time, in seconds and in steady eager calls of this process at the same size."""
+def steady(run: EntryPoint, inputs: Inputs, calls: int) -> float:
+    return statistics.median(seconds(lambda: run(*inputs)) for _ in range(calls))
+
+
+def steady_replay(run: EntryPoint, inputs: Inputs, workload: Workload) -> float:
+    calls = workload.eager_calls + 1  # The first may have to make the plan.
+    before = polytrace.stats(run.model).replays
+    taken = steady(run, inputs, calls)
+    if polytrace.stats(run.model).replays != before + calls:
+        raise SystemExit("A repeated call was not replayed")
+    return taken
+
+
+def first_calls(workload: Workload, engine: str) -> dict[str, float]:
+    """Each call's time, in seconds and in steady calls of this process at the same size.
+
+    Those are replays for a new size that polytrace confirms, and else eager calls.
+    """
     run = EntryPoint(workload)
     usual = workload.inputs(*workload.size)
-    new = {f"{h}x{w}": workload.inputs(h, w) for h, w in workload.new_sizes if go_on}
+    new = {f"{h}x{w}": workload.inputs(h, w) for h, w in workload.new_sizes}
 
-    start = time.perf_counter()
-    prepare(run, engine)(*usual)
-    times = {"first": time.perf_counter() - start}
-    stats = polytrace.stats(run.model)
-    figures: dict[str, float] = {"recordings": stats.recordings, "disk_hits": stats.disk_hits}
-    if go_on:
-        times["second"] = seconds(lambda: run(*usual))
-        figures["peak_bytes"] = peak_bytes()
+    times = {"first": seconds(lambda: prepare(run, engine)(*usual))}
+    times["second"] = seconds(lambda: run(*usual))
+    figures: dict[str, float] = {"peak_bytes": peak_bytes()}
+    units = {}
     for size, inputs in new.items():
-        before = polytrace.stats(run.model).recordings
+        before = polytrace.stats(run.model)
         times[size] = seconds(functools.partial(run, *inputs))
-        figures[f"{size}_recordings"] = polytrace.stats(run.model).recordings - before
+        confirmed = polytrace.stats(run.model).confirmations > before.confirmations
+        figures[f"{size}_confirmed"] = confirmed
+        if confirmed:
+            units[size] = steady_replay(run, inputs, workload)
 
-    # The first call at a size ran eager's own kernels, so they are warm.
+    # Whatever is measured in eager calls ran eager's own kernels, so they are warm.
     polytrace.unwrap(run.model)
-
-    def steady(inputs: Inputs) -> float:
-        return statistics.median(seconds(lambda: run(*inputs)) for _ in range(workload.eager_calls))
-
-    unit = steady(usual)
+    units["first"] = units["second"] = steady(run, usual, workload.eager_calls)
     for call, taken in times.items():
         figures[f"{call}_seconds"] = taken
-        figures[call] = taken / (steady(new[call]) if call in new else unit)
+        figures[call] = taken / (units.get(call) or steady(run, new[call], workload.eager_calls))
     return figures
+
+
+def restart(workload: Workload, engine: str) -> dict[str, float]:
+    """Wrapping and a first call at a size that the cache has never seen, in steady replays."""
+    run = EntryPoint(workload)
+    inputs = workload.inputs(*workload.restart_size)
+    taken = seconds(lambda: prepare(run, engine)(*inputs))
+    stats = polytrace.stats(run.model)
+    if stats.recordings or not stats.disk_hits:
+        raise SystemExit("The call after a restart was not served from the disk cache")
+    return {"first": taken / steady_replay(run, inputs, workload), "first_seconds": taken}
 
 
 def memory(workload: Workload, engine: str) -> dict[str, float]:
@@ -82,8 +103,8 @@ def tour(workload: Workload, engine: str) -> dict[str, float]:
 
 
 TASKS: dict[str, Callable[[Workload, str], dict[str, float]]] = {
-    "first_call": functools.partial(first_calls, go_on=False),
-    "first_calls": functools.partial(first_calls, go_on=True),
+    "first_calls": first_calls,
+    "restart": restart,
     "memory": memory,
     "tour": tour,
 }

@@ -26,7 +26,7 @@ def medians(runs: list[Measured]) -> Measured:
 
 
 def startup(workloads: Workloads) -> Lines:
-    """Fresh processes: first calls in steady eager calls of the same process, and peak memory"""
+    """Fresh processes: first calls in steady eager calls or replays at their size, and memory"""
     for name, workload in workloads.items():
         if not workload.new_sizes:
             continue
@@ -36,22 +36,21 @@ def startup(workloads: Workloads) -> Lines:
             with tempfile.TemporaryDirectory() as cache_dir:
                 eager = fresh_process(cache_dir, name, "eager", "first_calls")
                 cold = fresh_process(cache_dir, name, "polytrace", "first_calls")
-                restart = fresh_process(cache_dir, name, "polytrace", "first_call")
-            if restart["recordings"] or not restart["disk_hits"]:
-                raise SystemExit("The call after a restart was not served from the disk cache")
+                restart = fresh_process(cache_dir, name, "polytrace", "restart")
             runs.append((eager, cold, restart))
         eager, cold, restart = (medians(list(column)) for column in zip(*runs, strict=True))
         new_sizes = []
         for size in (f"{height}x{width}" for height, width in workload.new_sizes):
-            how = "recorded" if cold[f"{size}_recordings"] else "confirmed"
+            how = "confirmed" if cold[f"{size}_confirmed"] else "recorded"
+            unit = ", in replays" if how == "confirmed" else ""
             new_sizes.append((f"eager's own first call at {size}", eager, size, ""))
-            new_sizes.append((f"the first call at {size}, {how}", cold, size, "later"))
+            new_sizes.append((f"the first call at {size}, {how}{unit}", cold, size, how))
         for label, figures, call, target in [
             ("eager's own first call", eager, "first", ""),
             ("wrapping and the first call", cold, "first", "first"),
-            ("the second call", cold, "second", "later"),
+            ("the second call", cold, "second", "second"),
             *new_sizes,
-            ("wrapping and the first call after a restart", restart, "first", "restart"),
+            ("a restart and a size never seen, in replays", restart, "first", "restart"),
         ]:
             taken = format_seconds(figures[f"{call}_seconds"])
             yield Figure(label, figures[call], taken, at_most=workload.targets.get(target))

@@ -25,6 +25,7 @@ class Workload:
     peers_at_once: int = 5  # as many as fit in 16 GB
     # First calls and exports are measured where there are new sizes, which are met in this order.
     new_sizes: tuple[tuple[int, int], ...] = ()
+    restart_size: tuple[int, int] = (0, 0)  # which only the process after a restart meets
     processes: int = 3  # for each figure that needs a fresh one
     eager_calls: int = 2  # in each of those, to set the unit
     memory_side: int = 0  # of the square input at which peak memory is compared
@@ -64,12 +65,17 @@ _DECODE = Workload(
     inputs=lambda height, width: (torch.randn(1, 4, height, width),),
     size=(32, 32),
     targets={"eager": 1.5, "torch.compile": 2.0, "fastest": 1.6}
-    | {"memory": 1.1, "first": 1.3, "later": 1.3, "restart": 1.2},
+    | {"memory": 1.1, "first": 1.3, "second": 1.3, "confirmed": 1.15, "restart": 1.3},
 )
 
 WORKLOADS = {
     "decode": dataclasses.replace(
-        _DECODE, new_sizes=((31, 33),), memory_side=64, large_side=96, bfloat16_side=4
+        _DECODE,
+        new_sizes=((31, 33),),
+        restart_size=(33, 31),
+        memory_side=64,
+        large_side=96,
+        bfloat16_side=4,
     ),
     "decode-odd": dataclasses.replace(
         _DECODE, title="SD autoencoder decode, 29x37 latent", size=(29, 37)
@@ -105,10 +111,11 @@ WORKLOADS = {
         rounds=10,
         burst=20,
         new_sizes=((12, 20), (15, 17)),  # the same upsampling path, then the other
+        restart_size=(20, 12),
         processes=5,
         eager_calls=11,
         bfloat16_side=16,
         tours_sizes=True,
-        targets={"eager": 1.5, "torch.compile": 1.1, "first": 5, "later": 2.5},
+        targets={"eager": 1.5, "torch.compile": 1.1, "first": 5, "second": 2.5, "recorded": 2.5},
     ),
 }
