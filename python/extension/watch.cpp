@@ -220,7 +220,8 @@ void Watch::on_call(PyFrameObject* frame) {
   } else if (known->second.second == Code::Output) {
     refuse(Reason::ImpureCall, "it logs or warns");
   } else if (known->second.second == Code::Compiled) {
-    refuse(Reason::ForeignMode, "a part of the model is under torch.compile or a higher-order operator");
+    refuse(Reason::ForeignMode,
+           "a part of the model is under torch.compile or a higher-order operator");
   } else if (known->second.second == Code::Model) {
     for (const py::object& module : modules_given_to(frame))
       snapshot_.add_module(module.ptr(), code, globals);

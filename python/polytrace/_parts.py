@@ -57,7 +57,7 @@ class Installation:
             # accelerate's hooks stay outside: they move weights, and reinstall this attribute.
             slot = "_old_forward" if name == "forward" and "_hf_hook" in attributes else name
             slot = slot if slot in attributes else name
-            target = attributes.get(slot) or ClassMethod(model, name)
+            target = attributes.get(slot) or _method_of(model, name)
             attributes[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options)
             self.wrappers.append(attributes[slot])
         attributes["__getstate__"] = self
@@ -116,6 +116,12 @@ class Installation:
             elif not (isinstance(value.target, ClassMethod) and value.target.name == name):
                 plain[name] = value.__wrapped__
         return plain
+
+
+def _method_of(model: torch.nn.Module, name: str) -> Any:
+    # A TorchScript module's methods are not on its class.
+    is_scripted = isinstance(model, torch.jit.ScriptModule)
+    return getattr(model, name) if is_scripted else ClassMethod(model, name)
 
 
 def _is_override(value: object) -> bool:

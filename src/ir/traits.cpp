@@ -101,6 +101,13 @@ bool resamples_by_layout(const Program& program, const Node& node) {
 
 }  // namespace
 
+bool attends_unfused(const Program& program, const Node& node) {
+  return node.op.operator_name().name == "aten::scaled_dot_product_attention" &&
+         std::ranges::any_of(std::span(node.arguments).first(3), [&](const Argument& rows) {
+           return program[rows].rank() > 0 && program[rows].strides.back() != 1;
+         });
+}
+
 Traits traits_of(const Program& program, const Node& node) {
   Traits traits = traits_of_operator(node.op);
   const auto has = [&](std::string_view name, double number) {
@@ -115,7 +122,8 @@ Traits traits_of(const Program& program, const Node& node) {
   }
   // A copy that is still on its way must not be read to give it other strides.
   if ((traits & kIgnoresLayout) != 0 &&
-      (has("non_blocking", 1) || resamples_by_layout(program, node))) {
+      (has("non_blocking", 1) || resamples_by_layout(program, node) ||
+       attends_unfused(program, node))) {
     traits &= ~kIgnoresLayout;
   }
   return traits;

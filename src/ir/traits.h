@@ -38,6 +38,9 @@ inline constexpr Traits kEffects = kDraws | kCommunicates | kBarrier;
 // Of the node's operator with the node's arguments.
 Traits traits_of(const Program& program, const Node& node);
 
+// Whether this is attention over rows that are not dense, which PyTorch's fused kernels refuse.
+bool attends_unfused(const Program& program, const Node& node);
+
 // Whether the operation may write to its argument at `index`.
 bool writes(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments, size_t index);
 

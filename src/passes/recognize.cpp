@@ -157,10 +157,13 @@ bool recognize_attention(Match& match, const Context& /*context*/) {
   };
   return query.size() == 4 && has_its_heads(key) && has_its_heads(value) && key[2] == value[2] &&
          key[3] == query[3] &&
-         match.replace_with(make_node("polytrace::attention", {{"query", match["query"]},
-                                                               {"key", match["key"]},
-                                                               {"value", match["value"]},
-                                                               {"scale", match.root()["scale"]}}));
+         match.replace_with(make_node(
+             "polytrace::attention",
+             {{"query", match["query"]},
+              {"key", match["key"]},
+              {"value", match["value"]},
+              {"scale", match.root()["scale"]},
+              {"unfused", c10::IValue(ir::attends_unfused(match.program(), match.root()))}}));
 }
 
 // For a model that calls a fused operator itself.

@@ -304,7 +304,7 @@ class BodyWriter {
       restore_layout(id);
       check_layout(id);
     });
-    if (node.random) keep_draw(node);
+    if (node.is(ir::kDraws | ir::kBarrier)) keep_draw(node);
   }
 
   const trace::Tape& tape_;

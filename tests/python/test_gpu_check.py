@@ -16,7 +16,8 @@ if [[ $* == *--wait* ]]; then read -r || exit 1; fi
 """
 STEPS = [
     "build",
-    "test_cuda_kernels.py",
+    "test_kernels.py",
+    "test_rewrites.py",
     "test_cuda_none.py",
     "test_fp8.py",
     "memcheck",
@@ -31,7 +32,7 @@ def check_gpu(root, failing):
     for folder in ("bin", "build/gpu-dependencies", "tests/python"):
         (root / folder).mkdir(parents=True)
     (root / "build/gpu-dependencies/library.deb").touch()
-    for name in STEPS[1:4]:
+    for name in STEPS[1:5]:
         (root / "tests/python" / name).touch()
     for name in ("python", "compute-sanitizer", "dpkg"):
         (root / "bin" / name).write_text(STAND_IN)

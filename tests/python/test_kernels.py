@@ -53,7 +53,7 @@ def conv2d(draw):
         weight, bias = draw(channels, channels, 1, 1) / channels**0.5, draw(channels)
         for sample in (draw(batch, channels, 1, 1), draw(1, channels, 1, 1)):
             yield BOTH, (x, weight, bias), {"sample_bias": sample, "residual": draw(*x.shape)}
-    for batch, channels, filters, *size in [(1, 1, 1, 1, 1), (2, 5, 3, 3, 4), (2, 24, 16, 13, 11)]:
+    for batch, channels, filters, *size in [(1, 3, 4, 1, 1), (2, 5, 3, 3, 4), (2, 24, 16, 13, 11)]:
         x, bias = draw(batch, channels, *size), draw(filters)
         weight = draw(filters, channels, 3, 3)
         doubled = {"padding": [1] * 4, "upsampled": [2 * side for side in size]}

@@ -12,6 +12,13 @@ bool has_no_biases(const ir::Program& /*program*/, const ir::Node& norm) {
   return norm["bias"].is_none() && norm["sample_bias"].is_none();
 }
 
+// With so few channels, most lanes of a vector would idle.
+bool fills_vectors(const ir::Program& program, const ir::Node& convolution) {
+  constexpr int64_t kFewestPairs = 12;
+  const auto& filters = program[convolution["weight"]].sizes;
+  return filters[0] * filters[1] >= kFewestPairs;
+}
+
 at::Tensor group_norm(const at::Tensor& input, int64_t groups,
                       const std::optional<at::Tensor>& weight,
                       const std::optional<at::Tensor>& shift, double eps, bool silu,
@@ -30,7 +37,7 @@ const ops::Backend& backend() {
                        {kernel("polytrace::add_layer_norm", &operators::add_layer_norm),
                         ir::Kernel{"polytrace::all_gather_and_add"},
                         kernel("polytrace::attention", &operators::attention),
-                        kernel("polytrace::conv2d", &operators::conv2d),
+                        kernel("polytrace::conv2d", &operators::conv2d, fills_vectors),
                         kernel("polytrace::geglu", &operators::geglu),
                         kernel("polytrace::group_norm", &group_norm, has_no_biases),
                         kernel("polytrace::group_norm_affine", &operators::group_norm_affine),

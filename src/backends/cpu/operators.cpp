@@ -2,6 +2,7 @@
 #include "backends/cpu/operators.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include <cmath>
@@ -248,7 +249,7 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const Optio
 }
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     std::optional<double> scale) {
+                     std::optional<double> scale, bool unfused) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const at::Tensor queries = with_dense_rows(query, "query");
   const at::Tensor keys = with_dense_rows(key, "key");
@@ -269,6 +270,10 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
     return output;
   }
   // PyTorch has its own rules for infinite scores.
+  if (unfused) {
+    return std::get<0>(
+        at::_scaled_dot_product_attention_math(query, key, value, {}, 0, false, {}, scale));
+  }
   return at::scaled_dot_product_attention(queries, keys, values, {}, 0, false, scale);
 }
 

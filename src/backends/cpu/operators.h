@@ -26,7 +26,7 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const Optio
 
 // In the result's memory the heads of one query lie side by side.
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     std::optional<double> scale);
+                     std::optional<double> scale, bool unfused);
 at::Tensor geglu(const at::Tensor& input);
 
 at::Tensor layer_norm(const at::Tensor& input, const OptionalTensor& weight,

@@ -100,6 +100,8 @@ class CudaPool final : public Pool {
   std::unique_ptr<Capture> capture(std::function<std::vector<at::Tensor>()> work) override {
     const std::scoped_lock lock(capture_mutex);
     const c10::cuda::CUDAGuard on_device(device_);
+    // The pool cannot use what PyTorch has cached, and during a capture nothing can be freed.
+    allocator::emptyCache();
     cudaStream_t stream = capture_stream(device_);
     const c10::cuda::CUDAStreamGuard on_stream(c10::cuda::getStreamFromExternal(stream, device_));
 

@@ -1,4 +1,4 @@
-// The kernels' index arithmetic. Their results are held against ATen's in test_cuda_kernels.py.
+// The kernels' index arithmetic. Their results are held against ATen's in test_kernels.py.
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
