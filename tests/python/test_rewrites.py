@@ -294,3 +294,16 @@ def test_nan_and_infinity_spread_as_in_eager():
     x = torch.randn(1, 64, 24, 24)
     x[0, 3, 5, 5], x[0, 9, 20, 17] = float("nan"), float("inf")
     assert Pair(torch.nn.Conv2d(64, 64, 3, padding=1)).replays(x).isnan().sum() == 64 * 9
+
+
+def test_attention_over_strided_rows_treats_nan_as_eager_does():
+    def attend(x):
+        rows = x.transpose(2, 3)
+        return torch.nn.functional.scaled_dot_product_attention(rows, rows, rows)
+
+    function, x = polytrace.wrap(attend, strict=True), torch.randn(1, 2, 8, 5)
+    x[0, 0, 1, 2] = torch.nan
+    x[0, 1, 1, 2] = -torch.inf
+    assert_matches([function(x), function(x)], [attend(x)] * 2)
+    assert "unfused=True" in polytrace.explain(function, plans=True)
+    assert polytrace.stats(function).replays == 1

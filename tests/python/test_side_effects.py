@@ -296,6 +296,19 @@ def test_random_numbers_are_eagers(confirm):
     assert pair.stats.recordings == 1
 
 
+def test_weights_that_move_between_calls_are_warned_of(capfd):
+    pair, x = Pair(Net()), picture()
+
+    def move(model):
+        model.conv.weight.data = model.conv.weight.data.clone()
+
+    for _ in range(60):
+        pair.edit(move)
+        pair.compare(lambda model: model(x))
+    assert pair.stats.replays + pair.stats.fallbacks > 0, pair.explanation
+    assert pair.stats.replays > 0 or capfd.readouterr().err.count("never replayed") == 1
+
+
 def test_a_model_that_is_never_replayed_is_watched_less_and_recovers(capfd):
     pair = Pair(Net(lambda self, x: x * {0: 2}.get(x.shape[3], 1)))
     for width in range(1, 200):

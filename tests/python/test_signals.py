@@ -146,3 +146,29 @@ def test_a_timeout_at_any_moment_of_the_first_calls():
             assert polytrace.stats(function).replays > 0, polytrace.explain(function)
             if struck_after_a_replay:
                 break
+
+
+def test_a_signal_ends_a_replay_between_two_operations():
+    steps = 400
+
+    def count(x, done):
+        for _ in range(steps):
+            x = torch.mm(x, x).tanh()
+            done.add_(1)
+        return x
+
+    function, x, done = polytrace.wrap(count, strict=True), torch.randn(384, 384), torch.zeros(())
+    function(x, done)
+    function(x, done)
+    assert polytrace.stats(function).replays == 1
+
+    def interrupt_once_begun(*_):
+        if done > 0:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    done.zero_()
+    with handling(signal.SIGALRM, interrupt_once_begun), pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 1e-3, 1e-3)
+        function(x, done)
+    assert 0 < done < steps

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.jit._script import script
+from torch.jit._trace import trace
 from torch.utils.flop_counter import FlopCounterMode
 
 import models
@@ -208,3 +210,12 @@ def test_other_tools_see_the_plain_model():
     assert_matches(torch.vmap(pair.wrapped)(x[None])[0], want)
     assert_matches(torch.compile(pair.wrapped, backend="eager", fullgraph=True)(x), want)
     assert pair.stats.replays == 1
+
+
+@pytest.mark.parametrize("convert", [script, lambda model: trace(model, picture())])
+def test_a_torchscript_module_can_be_wrapped_and_unwrapped(convert):
+    plain, x = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3)), picture()
+    model = polytrace.wrap(convert(plain))
+    assert_matches([model(x), model(x)], [plain(x)] * 2)
+    assert "cannot be guarded" in polytrace.explain(model)
+    assert_matches(polytrace.unwrap(model)(x), plain(x))
