@@ -17,6 +17,13 @@ py::object checked(PyObject* object);
 void checked(int status);
 inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
 std::string_view text_of(PyObject* string);
+// Both are borrowed from the frame.
+inline PyObject* globals_of(PyFrameObject* frame) {
+  return checked(PyFrame_GetGlobals(frame)).ptr();
+}
+inline PyObject* module_name_of(PyFrameObject* frame) {
+  return PyDict_GetItemString(globals_of(frame), "__name__");
+}
 // Without its module.
 std::string class_name(PyObject* object);
 

@@ -19,11 +19,6 @@ namespace {
 
 thread_local SizeDisguise* current_disguise = nullptr;
 
-// Borrowed from the frame.
-PyObject* module_name_of(PyFrameObject* frame) {
-  return PyDict_GetItemString(checked(PyFrame_GetGlobals(frame)).ptr(), "__name__");
-}
-
 py::object code_running_in(PyFrameObject* frame) {
   return checked(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
 }

@@ -33,12 +33,6 @@ PyCodeObject* code_of(PyFrameObject* frame) {
   return code;
 }
 
-PyObject* globals_of(PyFrameObject* frame) { return checked(PyFrame_GetGlobals(frame)).ptr(); }
-
-PyObject* module_name_of(PyFrameObject* frame) {
-  return PyDict_GetItemString(globals_of(frame), "__name__");
-}
-
 // The modules among a starting frame's arguments and closure. Python 3.11 needs none of this: it
 // takes no shortcuts under a hook, so the taps see all that is read from them.
 std::vector<py::object> modules_given_to([[maybe_unused]] PyFrameObject* frame) {
