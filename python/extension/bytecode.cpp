@@ -55,6 +55,15 @@ std::vector<Instruction> instructions_with_names(PyCodeObject* code) {
   return found;
 }
 
+bool has_container_pattern(PyCodeObject* code) {
+  const py::object bytes = checked(PyCode_GetCode(code));
+  const auto* units = reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(bytes.ptr()));
+  for (Py_ssize_t offset = 0; offset < PyBytes_GET_SIZE(bytes.ptr()); offset += 2) {
+    if (units[offset] == MATCH_SEQUENCE || units[offset] == MATCH_MAPPING) return true;
+  }
+  return false;
+}
+
 void add_once(std::vector<PyObject*>& names, PyObject* name) {
   if (std::ranges::find(names, name) == names.end()) names.push_back(name);
 }
@@ -71,7 +80,8 @@ void add_identifiers(PyObject* constants, std::vector<PyObject*>& names) {
 
 }  // namespace
 
-CodeNames::CodeNames(PyCodeObject* code, PyObject* module_globals) {
+CodeNames::CodeNames(PyCodeObject* code, PyObject* module_globals)
+    : matches_containers(has_container_pattern(code)) {
   for (const Instruction& instruction : instructions_with_names(code)) {
     if (instruction.use == Use::Global) add_once(globals, instruction.name);
     if (instruction.use == Use::Import) add_once(imports, instruction.name);

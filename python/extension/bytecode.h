@@ -20,6 +20,7 @@ struct CodeNames {
   std::vector<PyObject*> handed_on;
   // If it uses `sys.modules`, the attributes that it may read from a module found there.
   std::vector<PyObject*> picked_attributes;
+  bool matches_containers;  // it has a `case [...]` or a `case {...}`
 };
 
 // "file.py:12"

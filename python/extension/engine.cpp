@@ -48,6 +48,7 @@ std::vector<std::shared_ptr<Snapshot>> Engine::snapshots_with_given_up() const {
 }
 
 std::shared_ptr<Snapshot> Engine::find_snapshot(std::string* change) {
+  free_weak_targets();
   for (const auto& snapshot : snapshots()) {
     if (snapshot->is_spent()) {
       drop(snapshot);
@@ -81,14 +82,28 @@ std::shared_ptr<Snapshot> Engine::take_snapshot() {
 
 void Engine::free_replaced(const Snapshot* current) {
   for (const auto& snapshot : snapshots_with_given_up()) {
-    if (snapshot.get() != current && !snapshot->is_anchored_beside(current))
-      free_orphans_of(*snapshot, current);
+    if (snapshot.get() == current || snapshot->is_anchored_beside(current)) continue;
+    if (auto anchors = free_orphans(snapshot->checks.displaced(), *snapshot, current))
+      snapshot->anchor_beside(current, std::move(*anchors));
   }
 }
 
-void Engine::free_orphans_of(Snapshot& snapshot, const Snapshot* current) {
-  const std::vector<PyObject*> displaced = snapshot.checks.displaced();
-  if (displaced.empty()) return snapshot.anchor_beside(current, {});
+void Engine::free_weak_targets() {
+  bool has_freed = false;
+  for (const auto& snapshot : snapshots_with_given_up()) {
+    if (snapshot->are_weak_targets_anchored()) continue;
+    auto anchors = free_orphans(snapshot->weak_targets(), *snapshot, nullptr);
+    has_freed |= !anchors;
+    if (anchors) snapshot->anchor_weak_targets(std::move(*anchors));
+  }
+  // The user's own collection could not free a target that is part of a cycle.
+  if (has_freed) py::module_::import("gc").attr("collect")();
+}
+
+std::optional<std::vector<Snapshot::Anchor>> Engine::free_orphans(
+    std::span<PyObject* const> objects, const Snapshot& snapshot, const Snapshot* current) {
+  std::optional<std::vector<Snapshot::Anchor>> anchors(std::in_place);
+  if (objects.empty()) return anchors;
   std::vector<std::shared_ptr<Snapshot>> all;
   std::vector<Engine*> owners;
   for (Engine* engine : all_engines()) {
@@ -97,13 +112,15 @@ void Engine::free_orphans_of(Snapshot& snapshot, const Snapshot* current) {
       owners.push_back(engine);
     }
   }
-  const Orphans orphans(displaced, current, all);
-  snapshot.anchor_beside(current, orphans.anchors_in(snapshot));
+  const Orphans orphans(objects, current, all);
+  anchors =
+      orphans.are_kept_by(snapshot) ? std::nullopt : std::optional(orphans.anchors_in(snapshot));
   std::vector<std::pair<py::object, std::shared_ptr<Snapshot>>> useless;
   for (size_t i = 0; i < all.size(); ++i) {
     if (orphans.are_kept_by(*all[i])) useless.emplace_back(owner_of(owners[i]), all[i]);
   }
   for (const auto& [owner, held] : useless) owner.cast<Engine&>().drop(held);
+  return anchors;
 }
 
 void Engine::keep(const std::shared_ptr<Snapshot>& snapshot) {

@@ -49,7 +49,12 @@ class Engine {
   // Drops the snapshots that can never hold again, since what they expect is gone but for them.
   // `current` is one that holds, or null.
   void free_replaced(const Snapshot* current);
-  static void free_orphans_of(Snapshot& snapshot, const Snapshot* current);
+  // Lets die what the model refers to weakly and the user has let go of.
+  void free_weak_targets();
+  // Drops the snapshots, of any engine, that alone keep what `objects` lead to. If that leaves
+  // `snapshot`, gives what keeps its own objects in use.
+  static std::optional<std::vector<Snapshot::Anchor>> free_orphans(
+      std::span<PyObject* const> objects, const Snapshot& snapshot, const Snapshot* current);
 
   std::vector<std::shared_ptr<Snapshot>> recent_;  // the most recently used first
   std::shared_ptr<Snapshot> unbound_;              // the latest one that nothing depends on

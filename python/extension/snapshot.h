@@ -62,6 +62,10 @@ class Snapshot {
   // orphans until a count changes.
   void anchor_beside(const Snapshot* current, std::vector<Anchor> anchors);
   bool is_anchored_beside(const Snapshot* current) const;
+  // What the model refers to only weakly. Checking it keeps it alive, which nothing else may do.
+  const std::vector<PyObject*>& weak_targets() const { return weak_targets_; }
+  void anchor_weak_targets(std::vector<Anchor> anchors);
+  bool are_weak_targets_anchored() const;
   // The line that most likely changed what `label` names, or nothing.
   std::string line_changing(const Label& label) const;
 
@@ -141,6 +145,9 @@ class Snapshot {
   std::vector<Import> imports_;
   std::vector<Memo> memos_;
   std::set<std::pair<PyObject*, PyObject*>> subclass_tests_;
+  std::vector<Pending> weakly_reached_;  // visited last, to see whether other ways lead there
+  std::vector<PyObject*> weak_targets_;
+  std::vector<Anchor> weak_anchors_;
   std::vector<Anchor> anchors_;
   runtime::StateId anchored_beside_ = runtime::kUnknownState;
   size_t roots_ = 0;

@@ -12,8 +12,9 @@ namespace {
 constexpr std::array<std::string_view, 4> kUnguardedAttributes{"_version", "grad", "_base",
                                                                "_cdata"};
 
-// They lead to a module's whole namespace, where nothing reports what is read.
-constexpr std::array<std::string_view, 2> kNamespaceAttributes{"__globals__", "__builtins__"};
+// They lead to a module's whole namespace, or to other tables where nothing reports what is read.
+constexpr std::array<std::string_view, 4> kNamespaceAttributes{"__globals__", "__builtins__",
+                                                               "__annotations__", "__subclasses__"};
 
 // They lead to the import system, and from there to the whole process.
 bool is_import_machinery(PyObject* name) {
@@ -51,7 +52,9 @@ std::vector<std::string> import_candidates(std::string_view name, PyObject* glob
 // A class has hundreds of functions and a call enters few, so a closure waits for its code.
 void Snapshot::visit_function(PyObject* object, Label label) {
   PyFunctionObject& function = function_in(object);
-  checks.add_field(&function.func_dict, label);
+  for (PyObject** field : {&function.func_dict, &function.func_name, &function.func_qualname,
+                           &function.func_doc, &function.func_module})
+    checks.add_field(field, label);
   if (function.func_dict != nullptr && seen_.insert(function.func_dict).second) {
     visit_dict(function.func_dict, label, nullptr);
   }
@@ -68,7 +71,6 @@ void Snapshot::visit_closure(PyObject* object) {
   PyFunctionObject& function = function_in(object);
   const Label label{nullptr, checks.keep(borrow(function.func_name))};
   checks.add_field(&function.func_code, label);
-  checks.add_field(&function.func_name, label);
   for (PyObject** defaults : {&function.func_defaults, &function.func_kwdefaults}) {
     checks.add_field(defaults, label);
     reach(*defaults, label);
@@ -110,6 +112,9 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
     imports_.push_back({code, globals});
     resolve_imports(code, globals);
   }
+  // Registering a class as a sequence or a mapping changes what it matches.
+  if (names.matches_containers)
+    add_setting(py::module_::import("abc").attr("get_cache_token").ptr());
   if (!names.picked_attributes.empty()) follow_any_module(names.picked_attributes);
   const bool is_library = policy::is_library(PyDict_GetItemString(globals, "__name__"));
   for (PyObject* name : names.attributes) {
@@ -124,7 +129,8 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
     }
     if (!is_library && !refusal_ &&
         std::ranges::find(kNamespaceAttributes, text_of(name)) != kNamespaceAttributes.end()) {
-      refusal_ = {trace::Reason::UnguardableState, c10::str("a function's `", text_of(name), "`"),
+      refusal_ = {trace::Reason::UnguardableState,
+                  c10::str("a function's or class's `", text_of(name), "`"),
                   format_line(code, code->co_firstlineno)};
     }
     if (!attribute_name_set_.insert(name).second) continue;
@@ -299,6 +305,7 @@ void Snapshot::guard_in_library(PyObject* module, PyObject* name) {
 }
 
 void Snapshot::follow_module_everywhere(PyObject* module) {
+  checks.add_field(reinterpret_cast<PyObject**>(&module->ob_type), {Py_TYPE(module), nullptr});
   reach(as_object(Py_TYPE(module)), {});
   open_modules_.push_back(module);
   guard_if_present(module, checked(PyUnicode_InternFromString("__getattr__")).ptr());

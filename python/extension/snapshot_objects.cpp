@@ -30,6 +30,10 @@ bool is_code_of_a_class(PyObject* value) {
   return (type->tp_call != nullptr || type->tp_descr_get != nullptr) && !PyType_Check(value);
 }
 
+bool is_firm(const Snapshot::Anchor& anchor) {
+  return Py_REFCNT(anchor.object) == anchor.references;
+}
+
 py::object read_order(PyObject* dict) { return py::tuple(checked(PyODict_Type.tp_iter(dict))); }
 py::object read_members(PyObject* set) { return py::tuple(checked(PySet_Type.tp_iter(set))); }
 py::object read_target(PyObject* weak) {
@@ -139,9 +143,17 @@ void Snapshot::anchor_beside(const Snapshot* current, std::vector<Anchor> anchor
 
 bool Snapshot::is_anchored_beside(const Snapshot* current) const {
   return current != nullptr && current->id == anchored_beside_ &&
-         std::ranges::all_of(anchors_, [](const Anchor& anchor) {
-           return Py_REFCNT(anchor.object) == anchor.references;
-         });
+         std::ranges::all_of(anchors_, is_firm);
+}
+
+void Snapshot::anchor_weak_targets(std::vector<Anchor> anchors) {
+  for (PyObject* target : weak_targets_) anchors.push_back({target, Py_REFCNT(target)});
+  weak_anchors_ = std::move(anchors);
+}
+
+bool Snapshot::are_weak_targets_anchored() const {
+  return weak_anchors_.size() >= weak_targets_.size() &&
+         std::ranges::all_of(weak_anchors_, is_firm);
 }
 
 void Snapshot::refuse(std::string detail, trace::Reason reason) {
@@ -158,7 +170,17 @@ void Snapshot::reach_items(PyObject* tuple, Label label) {
 }
 
 void Snapshot::drain() {
-  while (!pending_.empty()) {
+  while (!pending_.empty() || !weakly_reached_.empty()) {
+    if (pending_.empty()) {
+      for (const auto& [target, label] : weakly_reached_) {
+        if (contains(target) || is_atom(target)) continue;
+        weak_targets_.push_back(target);
+        weak_anchors_.clear();
+        reach(target, label);
+      }
+      weakly_reached_.clear();
+      continue;
+    }
     const Pending next = pending_.front();
     pending_.pop_front();
     if (seen_.size() > kMostObjects) {
@@ -258,8 +280,11 @@ void Snapshot::visit_class(PyTypeObject* type) {
   if ((type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) != 0) return;
   checks.add_dict(checks.keep(borrow(type->tp_dict)), {type, nullptr}, type);
   checks.add_field(&type->tp_mro, {type, nullptr});
-  if ((type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0)
-    checks.add_field(&reinterpret_cast<PyHeapTypeObject*>(type)->ht_name, {type, nullptr});
+  if ((type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0) {
+    auto* const heap_type = reinterpret_cast<PyHeapTypeObject*>(type);
+    for (PyObject** name : {&heap_type->ht_name, &heap_type->ht_qualname})
+      checks.add_field(name, {type, nullptr});
+  }
   reach_items(type->tp_mro, {});
   reach(as_object(Py_TYPE(type)), {});
   if (policy::is_library_class(type)) return visit_library_class(type);
@@ -297,6 +322,12 @@ void Snapshot::visit_tensor(PyObject* object, Label label) {
 
 // What a logger prints is a side effect, so whether it prints is state.
 void Snapshot::visit_logger(PyObject* logger) {
+  const Label label{Py_TYPE(logger), nullptr};
+  PyObject* const attributes = checks.keep(instance_dict(logger));
+  checks.add_dict(attributes, label, Py_TYPE(logger));
+  for (const py::object& value : contents_of(logger).attributes) {
+    if (PyList_CheckExact(value.ptr())) checks.add_list(value.ptr(), label);
+  }
   guard_name(instance_dict(py::handle(logger).attr("manager").ptr()).ptr(),
              checked(PyUnicode_InternFromString("_disable")).ptr());
   for (py::object at = borrow(logger); !at.is_none(); at = at.attr("parent")) {
@@ -315,7 +346,7 @@ void Snapshot::visit_native(PyObject* object, Label label) {
   if (PyContextVar_CheckExact(object))
     return reach(checks.add_reading(object, read_context, label), label);
   if (PyWeakref_CheckRef(object))
-    return reach(checks.add_reading(object, read_target, label), label);
+    return weakly_reached_.push_back({checks.add_reading(object, read_target, label), label});
   if (PyCFunction_Check(object)) {
     PyObject* self = PyCFunction_GET_SELF(object);
     if (self != nullptr && !PyModule_Check(self)) reach(self, label);

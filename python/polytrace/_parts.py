@@ -24,6 +24,9 @@ class Attributes(dict[str, Any]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._plain())
 
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._plain())
+
     def __len__(self) -> int:
         return len(self._plain())
 

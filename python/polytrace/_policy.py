@@ -87,7 +87,7 @@ LIBRARY_TABLES = (copyreg.dispatch_table,)
 LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "polytrace"}
 _TRUSTED_MODULES = _words(
     """abc _py_abc collections collections.abc _collections_abc copy copyreg dataclasses
-    enum functools importlib importlib._bootstrap importlib._bootstrap_external importlib.util
+    enum functools importlib importlib._bootstrap importlib._bootstrap_external
     _frozen_importlib inspect logging re re._compiler re._parser typing warnings _py_warnings
     torch._ops torch._dynamo.eval_frame torch._dynamo.mutation_guard"""
 )
@@ -112,7 +112,9 @@ _PURE_CLASSES = _words(
 )
 _PURE_SYS = _words("intern exc_info exception")
 _IMPURE_BUILTINS = _words("__import__ breakpoint compile eval exec globals input open print")
-_IMPURE_ARRAY_FUNCTIONS = _words("dump tofile fromfile empty empty_like from_dlpack")
+_IMPURE_ARRAY_FUNCTIONS = _words(
+    "dump tofile fromfile empty empty_like from_dlpack _get_extobj_dict"
+)
 _READS_VALUES = _words(
     """tolist numpy data_ptr const_data_ptr untyped_storage storage _typed_storage apply_ map_ map2_
     _to_dlpack _to_dlpack_versioned"""
@@ -203,7 +205,7 @@ _VALUE_TYPES = _words("torch._C.DispatchKeySet torch.FunctionSchema torch.Argume
 _SLOTS_THAT_READ_NOTHING = _words(
     "__init__ __del__ __getattribute__ __dict__ __weakref__ __class__"
 )
-_IMPURE_CLASSES = _words("_io.FileIO mmap.mmap _socket.socket")
+_IMPURE_CLASSES = _words("_io.FileIO mmap.mmap _socket.socket numpy.datetime64")
 
 
 def is_library(module: str) -> bool:

@@ -12,11 +12,13 @@ class Printer {
 
   std::string print() && {
     std::vector<std::string> inputs;
+    inputs.reserve(program_.input_count);
     for (ValueId id = 0; id < static_cast<ValueId>(program_.input_count); ++id)
       inputs.push_back(definition(id));
     out_ << indent_ << "take " << c10::Join(", ", inputs) << "\n";
     for (const Node& node : program_.nodes) print(node);
     std::vector<std::string> outputs;
+    outputs.reserve(program_.outputs.size());
     for (const Argument& output : program_.outputs) outputs.push_back(text_of(output));
     out_ << indent_ << "return " << c10::Join(", ", outputs) << "\n";
     return out_.str();

@@ -32,6 +32,8 @@ constexpr auto kTable = std::to_array<Row>({
     // These reinterpret memory. `as_strided` may also read beyond what a capture copies in.
     {0, kIgnoresLayout, "view_as_real view_as_complex view.dtype empty_strided new_empty_strided"},
     {0, kPlain, "as_strided"},
+    // Of several values for one index, the last in memory wins.
+    {0, kIgnoresLayout, "index_put _index_put_impl"},
     // Its dropout acts on weights of its own.
     {kIgnoresLayout, 0, "scaled_dot_product_attention"},
     {kElementwise | kNeverFails, 0, "to _to_copy type_as contiguous clone reshape flatten"},
@@ -101,10 +103,18 @@ bool resamples_by_layout(const Program& program, const Node& node) {
 
 }  // namespace
 
+bool normalizes_by_layout(const Program& program, const Node& node) {
+  return is_aten(node.op) && node.op.operator_name().name.ends_with("group_norm") &&
+         node["input"].value() != kNoValue &&
+         (program[node["input"]].dtype == at::kDouble ||
+          (node["weight"].is_none() && node["bias"].is_none()));
+}
+
 bool attends_unfused(const Program& program, const Node& node) {
   return node.op.operator_name().name == "aten::scaled_dot_product_attention" &&
          std::ranges::any_of(std::span(node.arguments).first(3), [&](const Argument& rows) {
-           return program[rows].rank() > 0 && program[rows].strides.back() != 1;
+           return rows.value() != kNoValue && program[rows].rank() > 0 &&
+                  program[rows].strides.back() != 1;
          });
 }
 
@@ -123,7 +133,7 @@ Traits traits_of(const Program& program, const Node& node) {
   // A copy that is still on its way must not be read to give it other strides.
   if ((traits & kIgnoresLayout) != 0 &&
       (has("non_blocking", 1) || resamples_by_layout(program, node) ||
-       attends_unfused(program, node))) {
+       normalizes_by_layout(program, node) || attends_unfused(program, node))) {
     traits &= ~kIgnoresLayout;
   }
   return traits;

@@ -41,6 +41,10 @@ Traits traits_of(const Program& program, const Node& node);
 // Whether this is attention over rows that are not dense, which PyTorch's fused kernels refuse.
 bool attends_unfused(const Program& program, const Node& node);
 
+// Whether this is a GroupNorm that would lose digits channels-last, where the mean is far above the
+// spread: one in float64, or one without weights, which subtracts the mean first.
+bool normalizes_by_layout(const Program& program, const Node& node);
+
 // Whether the operation may write to its argument at `index`.
 bool writes(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments, size_t index);
 

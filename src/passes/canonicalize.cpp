@@ -8,9 +8,17 @@ constexpr std::string_view kMultiply = "mul.Tensor multiply.Tensor";
 
 bool drop_copy(Match& match, const Context& /*context*/) {
   const Value& source = match.program()[match["x"]];
-  return source.dtype == match.program()[match.root().results[0]].dtype && source.is_dense() &&
-         source.dtype != at::kBool && !c10::isComplexType(source.dtype) &&
-         match.forward(match["x"]);
+  const ValueId id = match.root().results[0].value();
+  const Value& copy = match.program().values[id];
+  // Attention chooses its kernel by the strides, and autocast keeps the casts of parameters.
+  static const Pattern kAttention = op("scaled_dot_product_attention");
+  const auto attends = [](const Node* user) { return kAttention.admits(*user); };
+  if (source.requires_grad != copy.requires_grad ||
+      (source.strides != copy.strides && std::ranges::any_of(match.editor().users(id), attends))) {
+    return false;
+  }
+  return source.dtype == copy.dtype && source.is_dense() && source.dtype != at::kBool &&
+         !c10::isComplexType(source.dtype) && match.forward(match["x"]);
 }
 
 // Only a backend's kernels are known to be as fast on the channels-last image that is left.

@@ -7,7 +7,8 @@ namespace {
 bool reshape_for_view(Match& match, const Context& /*context*/) {
   Node reshape = match.root();
   reshape.op = find_operator(reshape.find("other") != nullptr ? "reshape_as" : "reshape");
-  return !match.editor().keeps_layout(match["x"].value()) && match.replace_with(std::move(reshape));
+  return !match.editor().keeps_layout(reshape.results[0].value()) &&
+         match.replace_with(std::move(reshape));
 }
 
 // Given other rows, PyTorch's attention would leave its fused kernel for one of quadratic memory.
@@ -29,8 +30,7 @@ bool keep_rows_dense(Match& match, const Context& /*context*/) {
 
 Rewrites laying_out() {
   return {
-      {"reshape_for_view", op("view _unsafe_view view_as", {{"self", "x"}}), reshape_for_view,
-       Scope::Anywhere},
+      {"reshape_for_view", op("view _unsafe_view view_as"), reshape_for_view, Scope::Anywhere},
       {"keep_rows_dense", op("scaled_dot_product_attention"), keep_rows_dense, Scope::Anywhere},
   };
 }

@@ -40,6 +40,8 @@ int make_functional(Program& program) {
   std::iota(renamed.begin(), renamed.end(), 0);
   std::vector<bool> is_shared(program.values.size());
   std::vector<ValueId> first_of = renamed;  // the taped value that each one renames
+  std::vector<uint16_t> made_under(
+      program.values.size());  // the modes, which decide a tensor's kind
   int count = 0;
   for (Node& node : program.nodes) {
     const ValueId original = node.written.size() == 1 ? node.written[0] : kNoValue;
@@ -48,6 +50,7 @@ int make_functional(Program& program) {
     for (ValueId& id : node.written) id = renamed[id];
     for_each_value(node.results, [&](ValueId id) {
       ValueId& storage = program.values[id].storage;
+      if (node.written.empty()) made_under[first_of[id]] = node.modes;
       if (storage == id || id >= std::ssize(renamed)) return;
       if (storage < std::ssize(renamed)) {
         is_shared[storage] = true;
@@ -60,7 +63,7 @@ int make_functional(Program& program) {
       for_each_value(node.arguments, share);
       for_each_value(node.results, share);
     }
-    if (original == kNoValue || is_shared[original]) continue;
+    if (original == kNoValue || is_shared[original] || made_under[original] != node.modes) continue;
     const Value target = program.values[original];
     if (target.is_outside() || target.storage != original ||
         node.written[0] != node.arguments[0].value() || !target.is_dense()) {

@@ -86,7 +86,8 @@ class Optimizer {
     for (const Node* node = editor.first(); node != nullptr; node = editor.after(*node)) {
       for_each_value(node->results, [&](ValueId id) {
         Value& value = program_.values[id];
-        value.restores_layout |= node->is(kIgnoresLayout) && node->written.empty() &&
+        value.restores_layout |= node->is(kIgnoresLayout) &&
+                                 std::ranges::count(node->written, id) == 0 &&
                                  value.storage == id && !value.is_outside() &&
                                  editor.keeps_layout(id) && value.is_dense();
       });

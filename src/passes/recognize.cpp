@@ -138,7 +138,8 @@ bool recognize_group_norm(Match& match, const Context& /*context*/) {
   const Node& norm = match.root();
   const auto& sizes = match.sizes(norm["input"]);
   const bool is_native = norm.find("group") != nullptr;
-  return sizes.size() >= 3 && (!is_native || (norm["N"].is(sizes[0]) && norm["C"].is(sizes[1]))) &&
+  return !normalizes_by_layout(match.program(), norm) && sizes.size() >= 3 &&
+         (!is_native || (norm["N"].is(sizes[0]) && norm["C"].is(sizes[1]))) &&
          match.replace_with(with(like_norm("polytrace::group_norm", norm),
                                  {{"groups", norm[is_native ? "group" : "num_groups"]}}));
 }

@@ -101,7 +101,7 @@ void Plan::run_nodes(size_t first, size_t end, Registers& registers, const Run& 
       throw OtherAnswer();
     store_results(node, stack, registers, run);
     // A weight's wider copy is still a parameter, and matrix products choose their path by that.
-    if (node.implicit && makes_parameters_ &&
+    if (node.implicit && makes_parameters_ && run.interceptor == nullptr &&
         program_.values[node.results[0].value()].requires_grad) {
       registers[node.results[0].value()].set_requires_grad(true);
     }

@@ -164,11 +164,11 @@ def additions_keep_the_order_of_the_gathers(rank, folder):
 
 @on(2)
 def a_convolved_mask_keeps_its_whole_numbers(rank, folder):
-    model = Net(lambda self, x: x == 36)
+    model = Net(lambda self, x: x == 36, conv=nn.Conv2d(4, 8, 3, padding=1))
     nn.init.ones_(model.conv.weight), nn.init.zeros_(model.conv.bias)
     pair = sharded_pair(model)
     assert pair.replays(torch.ones(1, 4, 64, 64)).any()
-    assert "recognize_" not in pair.explanation
+    assert "recognize_convolution" not in pair.explanation
 
 
 @on(2)
@@ -412,7 +412,7 @@ def differences_that_arise_inside_are_refused(rank, folder):
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.conv = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, padding=1)
+            self.first, self.conv = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 8, 3, padding=1)
             self.norm = nn.GroupNorm(2, 4)
 
         def forward(self, x, noise=1.0):

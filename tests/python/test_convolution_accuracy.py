@@ -73,3 +73,12 @@ def test_an_error_is_small_beside_its_own_window(brightness, fill, channels, dou
     got, want = replayed_and_eager(weight, x, doubled)
     window = F.conv2d(enlarged(x, 1 + doubled).abs(), weight.abs(), padding=1)
     assert ((got - want).abs() <= 1e-5 * window).all()
+
+
+def test_a_fill_stays_in_its_window_when_some_filters_ignore_it():
+    weight, x = torch.randn(32, 32, 3, 3), torch.randn(1, 32, 30, 30)
+    x[:, 0], x[:, 1, ::7, ::7] = 101325 + 100 * x[:, 0], -9999
+    weight[:, 0] *= 1e-5
+    weight[::8, 1] *= 1e-5
+    got, want = replayed_and_eager(weight, x, False)
+    assert ((got - want).abs() <= 1e-5 * F.conv2d(x.abs(), weight.abs(), padding=1)).all()

@@ -245,7 +245,7 @@ def test_merged_projections_never_go_stale(device):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_plain_trace_gets_the_kernels():
     def block(x, weight):
-        return x + F.conv2d(F.silu(F.group_norm(x, 2)), weight, padding=1)
+        return x + F.conv2d(F.silu(F.group_norm(x, 2, weight[0, :, 0, 0])), weight, padding=1)
 
     inputs = picture(), torch.randn(4, 4, 3, 3)
     traced = polytrace.wrap(trace(block, inputs, check_trace=False), strict=True)
@@ -307,3 +307,42 @@ def test_attention_over_strided_rows_treats_nan_as_eager_does():
     assert_matches([function(x), function(x)], [attend(x)] * 2)
     assert "unfused=True" in polytrace.explain(function, plans=True)
     assert polytrace.stats(function).replays == 1
+
+
+def attend_to_copies(self, features, x):
+    query = features.sin().transpose(1, 2)
+    return F.scaled_dot_product_attention(query, x.contiguous(), x.contiguous(), is_causal=True)
+
+
+def add_in_inference_mode(self, features, x):
+    with torch.inference_mode():
+        features += 1
+    return features
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda self, features, x: F.dropout(F.batch_norm(features, *self.moments, training=True)),
+        lambda self, features, x: F.dropout(attend_to_copies(self, features, x)),
+        lambda self, features, x: (x.contiguous().view(2, -1).sin(), x),
+        lambda self, features, x: x.new_zeros(9).index_put((x.abs().long(),), features),
+        lambda self, features, x: F.group_norm(features * 0 + 333.3, 2, eps=1e-6),
+        lambda self, features, x: F.group_norm(
+            features.double() + 1e7, 2, self.moments[1].double()
+        ),
+        add_in_inference_mode,
+    ],
+)
+def test_what_depends_on_a_layout_or_a_mode_keeps_it(rest):
+    pair = Pair(Net(rest, moments=(torch.zeros(4), torch.ones(4))))
+    x = picture(4, 8, batch=2).contiguous(memory_format=torch.channels_last)
+    assert not pair.replays(picture(4, 8, batch=2), x)[0].is_inference()
+
+
+def test_a_weight_times_one_is_cast_anew_under_autocast():
+    pair, x = Pair(Net(lambda self, x: F.conv2d(x, self.conv.weight * 1.0))), picture()
+    with torch.autocast("cpu"):
+        pair.replays(x)
+        pair.edit(lambda model: model.conv.weight.mul_(2))
+        pair.replays(x, settling=0)

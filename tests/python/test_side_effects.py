@@ -34,7 +34,10 @@ def test_a_collecting_hook_sees_real_tensors_and_its_removal_ends_the_fallback()
     assert polytrace.stats(net).replays == 1
 
 
-def test_a_known_fallback_is_rarely_watched():
+def test_a_known_fallback_is_rarely_watched(monkeypatch):
+    # An impure question would end the watch before it is answered.
+    pure = polytrace._policy._PURE_TORCH_FUNCTIONS | {"_dispatch_tls_is_dispatch_key_included"}
+    monkeypatch.setattr(polytrace._policy, "_PURE_TORCH_FUNCTIONS", pure)
     watched = []
 
     def rest(self, x):
@@ -305,8 +308,8 @@ def test_weights_that_move_between_calls_are_warned_of(capfd):
     for _ in range(60):
         pair.edit(move)
         pair.compare(lambda model: model(x))
-    assert pair.stats.replays + pair.stats.fallbacks > 0, pair.explanation
-    assert pair.stats.replays > 0 or capfd.readouterr().err.count("never replayed") == 1
+    assert pair.stats.fallbacks > pair.stats.confirmations, pair.explanation
+    assert capfd.readouterr().err.count("never replayed") == 1
 
 
 def test_a_model_that_is_never_replayed_is_watched_less_and_recovers(capfd):

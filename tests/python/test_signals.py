@@ -93,7 +93,7 @@ def test_a_signal_during_the_state_check(monkeypatch):
 
 
 def signal_without_data(self, x):
-    if not isinstance(x.size(2), int):
+    if hasattr(x.size(2), "node"):
         self.height = x.size(2)
         with contextlib.suppress(Exception):
             signal.raise_signal(signal.SIGUSR1)
@@ -111,7 +111,7 @@ def test_a_signal_in_the_pass_without_data(error, strict):
 
 def test_a_handler_that_returns_keeps_its_effects():
     def rest(self, x):
-        if not isinstance(x.size(2), int) and not self.sums:
+        if hasattr(x.size(2), "node") and not self.sums:
             signal.raise_signal(signal.SIGUSR1)
         return x
 

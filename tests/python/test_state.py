@@ -177,7 +177,7 @@ def test_a_memo_refilled_with_its_answers_swapped(maxsize):
 
 def test_an_edit_by_another_thread_during_a_recording_stays():
     def rest(self, x):
-        if not isinstance(x.size(2), int):
+        if hasattr(x.size(2), "node"):
             thread = threading.Thread(target=setattr, args=(self, "gain", 2.0))
             thread.start()
             thread.join()

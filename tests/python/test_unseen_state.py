@@ -8,9 +8,12 @@ import ctypes
 import datetime
 import decimal
 import functools
+import gc
 import importlib
+import importlib.util
 import io
 import itertools
+import logging
 import operator
 import queue
 import random
@@ -19,6 +22,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -322,3 +326,62 @@ def test_whether_a_cuda_stream_is_capturing_is_guarded(monkeypatch):
     assert_follows(
         lambda: 1 + torch.cuda.is_current_stream_capturing(), lambda: capturing.insert(0, True)
     )
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_the_target_of_a_weak_reference_dies(in_a_cycle):
+    held = [Net()]
+    held[0].others = [held[0]] * in_a_cycle
+    reference, x = weakref.ref(held[0]), picture()
+    function = polytrace.wrap(lambda x: x + (reference() is None), strict=True)
+    assert all(torch.equal(function(x), x) for _ in range(3))
+    held.clear()
+    gc.collect()
+    assert all(torch.equal(function(x), x + 1) for _ in range(2))
+    assert polytrace.stats(function).replays == 3
+
+
+@pytest.mark.parametrize("name", ["__doc__", "__name__", "__qualname__", "__module__"])
+def test_what_a_function_says_of_itself(name):
+    def described():
+        """Short."""
+
+    assert_follows(lambda: len(getattr(described, name)), lambda: setattr(described, name, "x"))
+
+
+def test_a_loggers_handlers():
+    logger = logging.getLogger("polytrace_test_handlers")
+    assert_follows(lambda: len(logger.handlers), lambda: logger.addHandler(logging.NullHandler()))
+
+
+def test_a_class_that_comes_to_match_a_sequence():
+    class Empty:
+        def __len__(self):
+            return 0
+
+    def read():
+        match Empty():
+            case []:
+                return 2
+        return 1
+
+    assert_follows(read, lambda: collections.abc.Sequence.register(Empty))
+
+
+def test_a_module_that_changes_its_class():
+    module, other = types.ModuleType("plain"), type("Other", (types.ModuleType,), {"gain": 4})
+    assert_follows(lambda: getattr(module, "gain", 1), lambda: setattr(module, "__class__", other))
+
+
+@pytest.mark.parametrize(
+    ("read", "because"),
+    [
+        (lambda: len(Lazy.__subclasses__()), "__subclasses__"),
+        (lambda: len(picture.__annotations__), "__annotations__"),
+        (lambda: len(np.geterr()["divide"]), "side effects"),
+        (lambda: int(np.datetime64("now") > np.datetime64("2020")), "datetime64"),
+        (lambda: int(importlib.util.find_spec("polytrace_test_absent") is None), "fallback"),
+    ],
+)
+def test_other_state_of_the_process_falls_back(read, because):
+    Pair(Net(lambda self, x: x * read())).falls_back(picture(), because=because)

@@ -102,7 +102,7 @@ def test_verify_has_each_effect_once():
 
 
 def test_verify_catches_what_cannot_be_seen():
-    net = Net(lambda self, x: -x if isinstance(x.size(2), int) and x.size(2) > 8 else x)
+    net = Net(lambda self, x: -x if not hasattr(x.size(2), "node") and x.size(2) > 8 else x)
     polytrace.wrap(net, verify=True, confirm=False)(picture(8))
     with pytest.raises(polytrace.VerificationError, match="output 0 differs"):
         net(picture(9))
@@ -217,5 +217,5 @@ def test_a_torchscript_module_can_be_wrapped_and_unwrapped(convert):
     plain, x = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3)), picture()
     model = polytrace.wrap(convert(plain))
     assert_matches([model(x), model(x)], [plain(x)] * 2)
-    assert "cannot be guarded" in polytrace.explain(model)
+    assert polytrace.stats(model).fallbacks == 2
     assert_matches(polytrace.unwrap(model)(x), plain(x))

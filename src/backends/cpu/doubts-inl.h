@@ -121,11 +121,14 @@ TileMask doubt_windows(const PixelSummary* tile, int64_t stride) {
   return doubted;
 }
 
-// The pixels that are dim beside their tile in each of a vector of filters. This sees an outlier
-// as the weights do, where a larger channel with small weights hides it from `doubt_windows`.
+// The pixels that are dim beside their tile in most of a vector of filters, and the whole tile if
+// many are very dim in any one filter. This sees an outlier as the weights do, where a larger
+// channel with small weights hides it from `doubt_windows`. Only `rows` x `columns` lie inside the
+// image.
 template <int64_t kOutputs>
-HWY_INLINE TileMask doubt_results(const Vector (&results)[kOutputs][kOutputs], int64_t filters) {
-  // So far below the mean that all the filters are there by chance in one pixel of 100,000.
+HWY_INLINE TileMask doubt_results(const Vector (&results)[kOutputs][kOutputs], int64_t rows,
+                                  int64_t columns, int64_t filters) {
+  // So far below the mean that most filters are there by chance in one pixel of 100,000.
   const int64_t times_below = int64_t{1} << std::max<int64_t>(16 / filters, 4);
   Vector total = splat(0);
 #pragma GCC unroll 4
@@ -139,13 +142,21 @@ HWY_INLINE TileMask doubt_results(const Vector (&results)[kOutputs][kOutputs], i
     return kWholeTile<kOutputs>;
   }
   const Vector limit = total * splat(1 / static_cast<float>(times_below * kOutputs * kOutputs));
+  // A row's worth of pixels is this far below the mean by chance in one tile of a million.
+  constexpr float kVeryDim = kOutputs > 2 ? 1.0F / 128 : 1.0F / 2048;
+  const Vector low_limit = total * splat(kVeryDim / (kOutputs * kOutputs));
+  const size_t most_bright = filters < 8 ? 0 : filters / 4;
+  const hn::RebindToSigned<Floats> counts;
+  auto very_dim = hn::Zero(counts);
   TileMask doubted = 0;
 #pragma GCC unroll 16
   for (int64_t i = 0; i < kOutputs * kOutputs; ++i) {
-    if (HWY_UNLIKELY(hn::AllFalse(Floats(), hn::Abs(results[i / kOutputs][i % kOutputs]) > limit)))
-      doubted |= 1 << i;
+    if (i / kOutputs >= rows || i % kOutputs >= columns) continue;
+    const Vector size = hn::Abs(results[i / kOutputs][i % kOutputs]);
+    if (HWY_UNLIKELY(hn::CountTrue(Floats(), size > limit) <= most_bright)) doubted |= 1 << i;
+    very_dim -= hn::VecFromMask(counts, hn::RebindMask(counts, size < low_limit));
   }
-  return doubted;
+  return hn::AllTrue(counts, very_dim < hn::Set(counts, kOutputs)) ? doubted : kWholeTile<kOutputs>;
 }
 
 // Tells a panel's sparse and hand-made filters from learned ones. Those copy, cancel or ignore

@@ -397,7 +397,8 @@ class Winograd {
       for (int64_t column = 0; column < inside.columns; ++column)
         write(row, column, pixels[row][column]);
     }
-    return doubt_results<kOutputs>(pixels, lanes);
+    return doubt_results<kOutputs>(pixels, kWhole ? kOutputs : inside.rows,
+                                   kWhole ? kOutputs : inside.columns, lanes);
   }
 
   HWY_NOINLINE void transform_outputs(Range tiles, Range filters, const float* sums) {

@@ -59,7 +59,7 @@ class OperatorTest : public OnEveryTarget {
     const auto scale = coin() ? std::optional(-0.05) : std::nullopt;
     const at::Tensor expected =
         at::scaled_dot_product_attention(wide(query), wide(key), wide(value), {}, 0, false, scale);
-    const at::Tensor result = attention(query, key, value, scale);
+    const at::Tensor result = attention(query, key, value, scale, /*unfused=*/false);
     EXPECT_TRUE(is_close(result, expected, kTolerance)) << query.sizes() << " to " << value.sizes();
     EXPECT_TRUE(result.transpose(1, 2).is_contiguous() && lives_in_arena(result));
   }
@@ -162,7 +162,7 @@ TEST_P(OperatorTest, AttentionFollowsScoresThatRiseFromBlockToBlock) {
   const at::Tensor key = normal({1, 1, 700, 1}).abs().cumsum(2).sub(500);
   const at::Tensor value = normal({1, 1, 700, 5});
   const at::Tensor expected = at::scaled_dot_product_attention(wide(query), wide(key), wide(value));
-  const at::Tensor result = attention(query, key, value, {});
+  const at::Tensor result = attention(query, key, value, {}, /*unfused=*/false);
   // A float holds a score of 500 to 3e-5.
   EXPECT_TRUE(is_close(result, expected, 3e-5) && lives_in_arena(result));
 }
@@ -172,7 +172,7 @@ TEST_P(OperatorTest, AttentionLeavesNanAndInfinityToAten) {
     for (int64_t spoiled = 0; spoiled < 3; ++spoiled) {
       const at::Tensor all = normal({3, 1, 2, 21, 8});
       all[spoiled][0][1][20][3].fill_(odd);
-      EXPECT_TRUE(is_close(attention(all[0], all[1], all[2], {}),
+      EXPECT_TRUE(is_close(attention(all[0], all[1], all[2], {}, /*unfused=*/false),
                            at::scaled_dot_product_attention(all[0], all[1], all[2]), 0));
     }
   }
