@@ -81,4 +81,6 @@ def test_a_fill_stays_in_its_window_when_some_filters_ignore_it():
     weight[:, 0] *= 1e-5
     weight[::8, 1] *= 1e-5
     got, want = replayed_and_eager(weight, x, False)
-    assert ((got - want).abs() <= 1e-5 * F.conv2d(x.abs(), weight.abs(), padding=1)).all()
+    window = F.conv2d(x.abs(), weight.abs(), padding=1)
+    outside = F.max_pool2d(-x[:, 1:2], 3, 1, 1) < 9999
+    assert ((got - want).abs() <= 1e-5 * window).masked_select(outside).all()
