@@ -349,6 +349,10 @@ class Jitter(TorchFunctionMode):
             result.copy_(self.disturbed(function(*map(self.disturbed, args), **kwargs or {})))
         if name in self.AROUND_ONE:
             result += self.noise(result)
+        if name == "scaled_dot_product_attention" and result.numel():
+            # A weight that underflows is zero in some kernels, and subnormal in others.
+            largest = args[2].abs().nan_to_num(0, 0).max()
+            result += torch.finfo(result.dtype).tiny * largest * self.noise(result).sign()
         return result
 
 
