@@ -321,6 +321,13 @@ class Outcome:
         ]
 
 
+def scale_of_windows(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+    """A convolution's error is small beside this, even where a large value meets a small weight."""
+    peaks = x.abs().nan_to_num(0, 0).amax(-3, keepdim=True)
+    mean = torch.ones_like(weight[:1, :1]) / weight[0, 0].numel()
+    return torch.conv2d(peaks, mean, None, stride, padding, dilation) * weight.abs().mean()
+
+
 class Jitter(TorchFunctionMode):
     """Disturbs the operands and results of the functions that may round in more than one way."""
 
@@ -349,6 +356,8 @@ class Jitter(TorchFunctionMode):
             result.copy_(self.disturbed(function(*map(self.disturbed, args), **kwargs or {})))
         if name in self.AROUND_ONE:
             result += self.noise(result)
+        if name == "conv2d" and result.numel():
+            result += self.noise(result) * scale_of_windows(*args, **kwargs or {}) / 4
         if name == "scaled_dot_product_attention" and result.numel():
             # A weight that underflows is zero in some kernels, and subnormal in others.
             largest = args[2].abs().nan_to_num(0, 0).max()
