@@ -102,6 +102,18 @@ CodeNames::CodeNames(PyCodeObject* code, PyObject* module_globals)
   add_identifiers(code->co_consts, attributes);
 }
 
+bool is_at_a_return([[maybe_unused]] PyFrameObject* frame) {
+#if PY_VERSION_HEX >> 16 == 0x030C
+  const py::object code = checked(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  const py::object bytes = checked(PyCode_GetCode(reinterpret_cast<PyCodeObject*>(code.ptr())));
+  const auto opcode =
+      static_cast<uint8_t>(PyBytes_AS_STRING(bytes.ptr())[std::max(PyFrame_GetLasti(frame), 0)]);
+  return opcode == RETURN_VALUE || opcode == RETURN_CONST || opcode == YIELD_VALUE;
+#else
+  return true;
+#endif
+}
+
 std::string format_line(PyCodeObject* code, int line) {
   const std::string_view path = text_of(code->co_filename);
   return std::string(path.substr(path.rfind('/') + 1)) + ":" + std::to_string(line);

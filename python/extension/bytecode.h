@@ -23,6 +23,10 @@ struct CodeNames {
   bool matches_containers;  // it has a `case [...]` or a `case {...}`
 };
 
+// Whether the frame's last instruction returned or yielded. Early releases of Python 3.12 tell a
+// profile hook of an exception as if None had been returned.
+bool is_at_a_return(PyFrameObject* frame);
+
 // "file.py:12"
 std::string format_line(PyCodeObject* code, int line);
 

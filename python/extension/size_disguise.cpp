@@ -141,7 +141,9 @@ struct SizeDisguise::Hooks {
       return 0;
     }
     return without_throwing([&] {
-      if (event == PyTrace_RETURN) return disguise->on_return(frame, argument == nullptr);
+      if (event == PyTrace_RETURN)
+        return disguise->on_return(
+            frame, argument == nullptr || (argument == Py_None && !is_at_a_return(frame)));
       if (implements_symbolic_numbers(text_of(module_name_of(frame)))) {
         disguise->in_pytorch_ = frame;
       }

@@ -12,9 +12,10 @@ namespace {
 constexpr std::array<std::string_view, 4> kUnguardedAttributes{"_version", "grad", "_base",
                                                                "_cdata"};
 
-// They lead to a module's whole namespace, or to other tables where nothing reports what is read.
-constexpr std::array<std::string_view, 4> kNamespaceAttributes{"__globals__", "__builtins__",
-                                                               "__annotations__", "__subclasses__"};
+// They lead to a module's whole namespace, to other tables or to the clock, where nothing reports
+// what is read.
+constexpr std::array<std::string_view, 5> kWaysOutOfSight{
+    "__globals__", "__builtins__", "__annotations__", "__subclasses__", "datetime64"};
 
 // They lead to the import system, and from there to the whole process.
 bool is_import_machinery(PyObject* name) {
@@ -128,9 +129,8 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
       }
     }
     if (!is_library && !refusal_ &&
-        std::ranges::find(kNamespaceAttributes, text_of(name)) != kNamespaceAttributes.end()) {
-      refusal_ = {trace::Reason::UnguardableState,
-                  c10::str("a function's or class's `", text_of(name), "`"),
+        std::ranges::find(kWaysOutOfSight, text_of(name)) != kWaysOutOfSight.end()) {
+      refusal_ = {trace::Reason::UnguardableState, c10::str("what `", text_of(name), "` leads to"),
                   format_line(code, code->co_firstlineno)};
     }
     if (!attribute_name_set_.insert(name).second) continue;
@@ -193,14 +193,16 @@ void Snapshot::add_module(PyObject* module, PyCodeObject* code, PyObject* global
 void Snapshot::add_lookup(PyObject* module, PyObject* name, policy::Code kind) {
   PyObject* const dict = PyModule_GetDict(module);
   const auto known = namespaces_.find(dict);
-  if (dict == nullptr || (known != namespaces_.end() && known->second.names.count(name) != 0))
+  const bool wants_all = text_of(name) == "__dict__";
+  if (dict == nullptr ||
+      (!wants_all && known != namespaces_.end() && known->second.names.count(name) != 0))
     return;
   if (policy::is_opaque(module) || is_import_machinery(name)) return;
   // The filters are a setting, guarded by value, and `catch_warnings` swaps the rest in and out.
   const std::string_view module_name = text_of(name_of_namespace(dict));
   if (module_name == "warnings" || module_name == "_py_warnings") return;
   if (kind != policy::Code::Model && policy::is_library(name_of_namespace(dict))) return;
-  if (text_of(name) == "__dict__") {
+  if (wants_all) {
     guard_namespace(dict);
   } else if (guard_name(dict, interned(name).ptr()) == nullptr) {
     guard_name(dict, interned(py::str("__getattr__").ptr()).ptr());

@@ -205,7 +205,7 @@ _VALUE_TYPES = _words("torch._C.DispatchKeySet torch.FunctionSchema torch.Argume
 _SLOTS_THAT_READ_NOTHING = _words(
     "__init__ __del__ __getattribute__ __dict__ __weakref__ __class__"
 )
-_IMPURE_CLASSES = _words("_io.FileIO mmap.mmap _socket.socket numpy.datetime64")
+_IMPURE_CLASSES = _words("_io.FileIO mmap.mmap _socket.socket")
 
 
 def is_library(module: str) -> bool:

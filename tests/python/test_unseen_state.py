@@ -91,6 +91,11 @@ def test_a_computed_name_that_a_module_gains(settings, has):
     assert_follows(lambda: 1 + has(settings, name), lambda: setattr(settings, name, 0))
 
 
+def test_the_dict_of_a_module_that_is_a_global(settings):
+    read = eval('lambda: settings.__dict__["gain up".replace(" ", "_")][0]', {"settings": settings})
+    assert_follows(read, lambda: setattr(settings, "gain_up", [5.0]))
+
+
 def test_a_name_that_is_not_looked_up_is_no_change(settings):
     name = "gain up".replace(" ", "_")
     pair, x = Pair(Net(lambda self, x: x * getattr(settings, name)[0])), picture()
