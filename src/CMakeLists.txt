@@ -14,7 +14,8 @@ add_subdirectory(backends/cuda)
 polytrace_layer(distributed USES cpu graph)
 polytrace_layer(passes USES ops)
 polytrace_layer(replay USES passes trace cpu cuda)
-polytrace_layer(runtime USES replay store)
+polytrace_layer(follow USES replay)
+polytrace_layer(runtime USES follow store)
 polytrace_layer(torchscript USES runtime)
 polytrace_layer(checkpoint USES graph LIBRARIES Libtorch::Libtorch nlohmann_json::nlohmann_json)
 polytrace_layer(api USES torchscript)
@@ -30,6 +31,7 @@ target_link_libraries(
           polytrace_checkpoint
           polytrace_cuda
           polytrace_distributed
+          polytrace_follow
           polytrace_ir
           polytrace_ops
           polytrace_passes

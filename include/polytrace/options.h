@@ -16,7 +16,7 @@ enum class Precision : uint8_t {
 };
 
 struct Options {
-  // Watch the model once at each new size, in place of replaying it on the guards alone.
+  // Find a new size's guards again from the model's code, in place of trusting known ones.
   bool confirm = false;
   // Throw FallbackError in place of running eagerly.
   bool strict = false;
@@ -26,7 +26,8 @@ struct Options {
   bool exact = false;
   // The disk cache's folder. Unset means the default one, and an empty path turns it off.
   std::optional<std::filesystem::path> cache_dir;
-  // Read before each call: whatever the model depends on that polytrace cannot see.
+  // Read before each call. It vouches for all that the model depends on beside its arguments and
+  // registered tensors, so that a replay can skip the model's code.
   std::function<std::string()> key;
   // On CUDA tensors, use polytrace's own kernels and CUDA graphs.
   bool fast_cuda = false;
@@ -41,8 +42,8 @@ struct ExplainOptions {
 
 // Each call counts as exactly one of the first four.
 struct Stats {
-  int64_t replays = 0;        // ran a graph, and none of the model's code
-  int64_t confirmations = 0;  // ran the model, and found that a known graph fits
+  int64_t replays = 0;        // ran a known graph; with `key`, none of the model's code
+  int64_t confirmations = 0;  // ran the model's code, and found that a known graph fits
   int64_t recordings = 0;     // ran the model, and learned a new specialization
   int64_t fallbacks = 0;      // ran the model, and kept nothing
   int64_t graphs = 0;         // distinct graphs held

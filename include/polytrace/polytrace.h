@@ -4,8 +4,8 @@
 //   at::Tensor noise = fast(latent, timestep, text);
 //
 // Arguments and results are anything that a c10::IValue holds: tensors, numbers, strings,
-// generators, and optionals, vectors and tuples of them. The model must have no side effects of
-// its own, since it runs twice when it is recorded and not at all when it is replayed.
+// generators, and optionals, vectors and tuples of them. The model's code runs once in every call,
+// while a plan does its arithmetic, unless `Options::key` vouches for its state.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -119,7 +119,7 @@ class PythonCall final : public runtime::Call {
 
   void run() override { result = invoke(engine_.target, call_); }
 
-  void run_watched() override {
+  void run_watched(std::span<const at::Tensor> /*stand_ins*/) override {
     try {
       const Watch watch(*snapshot_, findings_);
       run();
@@ -163,9 +163,12 @@ class PythonCall final : public runtime::Call {
     result = put_together(recipe, outputs, *arguments_);
   }
 
-  void detached(c10::function_ref<void()> work) override {
-    const py::gil_scoped_release unlocked;
-    work();
+  Detach detach() const override {
+    return [](c10::function_ref<void()> work) {
+      std::optional<py::gil_scoped_release> unlocked;
+      if (PyGILState_Check() != 0) unlocked.emplace();
+      work();
+    };
   }
 
   void note_error(const std::exception& error) override {

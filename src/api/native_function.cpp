@@ -140,7 +140,16 @@ class NativeCall final : public runtime::Call {
   }
 
   void run() override { result = body_(arguments_); }
-  void run_watched() override { run(); }
+  void run_watched(std::span<const at::Tensor> stand_ins) override {
+    result = body_(stand_ins.empty() ? arguments_ : arguments_with(stand_ins));
+  }
+
+  bool has_pointers() const override { return wrapping_.model.script.isNone(); }
+  bool takes_symbolic_sizes() const override { return true; }
+  // All that a scripted module can read is among its attributes.
+  bool vouches_for_state() const override {
+    return wrapping_.function.options().key || !wrapping_.model.script.isNone();
+  }
 
   void check_purity(const std::optional<trace::Refusal>& found) override {
     if (found) throw Refused(*found);
@@ -157,17 +166,8 @@ class NativeCall final : public runtime::Call {
   runtime::Outcome outcome(bool /*to_keep*/) override { return take_apart(result); }
 
   runtime::Outcome run_without_data(std::span<const at::Tensor> stand_ins) override {
-    const auto& tensors = signature_.inputs.tensors;
-    std::string ignored;
-    const c10::IValue arguments =
-        map_leaves(arguments_, ignored, Reason::UnsupportedArgument, [&](const c10::IValue& leaf) {
-          for (size_t i = 0; leaf.isTensor() && i < tensors.size(); ++i) {
-            if (tensors[i].is_same(leaf.toTensor())) return c10::IValue(stand_ins[i]);
-          }
-          return leaf;
-        });
     try {
-      return take_apart(body_(arguments));
+      return take_apart(body_(arguments_with(stand_ins)));
     } catch (const std::exception& error) {
       const std::string_view message = error.what();
       if (message.starts_with("Cannot access data pointer")) {
@@ -186,6 +186,18 @@ class NativeCall final : public runtime::Call {
   }
 
  private:
+  c10::IValue arguments_with(std::span<const at::Tensor> stand_ins) const {
+    const auto& tensors = signature_.inputs.tensors;
+    std::string ignored;
+    return map_leaves(arguments_, ignored, Reason::UnsupportedArgument,
+                      [&](const c10::IValue& leaf) {
+                        for (size_t i = 0; leaf.isTensor() && i < tensors.size(); ++i) {
+                          if (tensors[i].is_same(leaf.toTensor())) return c10::IValue(stand_ins[i]);
+                        }
+                        return leaf;
+                      });
+  }
+
   runtime::Signature read_arguments() const {
     runtime::Signature signature;
     ir::Inputs& inputs = signature.inputs;

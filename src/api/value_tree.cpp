@@ -14,7 +14,8 @@ namespace {
 c10::TupleTypePtr named_type_of(const c10::IValue& tuple) {
   bool has_data = true;
   tuple.visit([&](const c10::IValue& item) {
-    if (item.isTensor() && trace::Proxy::of(item.toTensor()) != nullptr) has_data = false;
+    const trace::Proxy* proxy = item.isTensor() ? trace::Proxy::of(item.toTensor()) : nullptr;
+    if (proxy != nullptr && !proxy->real().defined()) has_data = false;
     return !has_data;
   });
   if (!has_data) return nullptr;

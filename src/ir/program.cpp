@@ -57,6 +57,16 @@ bool Metadata::is_lazy() const {
                                           c10::DispatchKey::ZeroTensor});
 }
 
+Argument Argument::of(const c10::IValue& given,
+                      c10::function_ref<ValueId(const at::Tensor&)> value_of) {
+  if (!holds_tensors(given)) return of_constant(given.isList() ? given.toList().copy() : given);
+  if (given.isTensor()) return of_value(value_of(given.toTensor()));
+  Argument list{given.isTensorList() ? Kind::ValueList : Kind::OptionalValueList};
+  for (const at::Tensor& tensor : tensors_in(given))
+    list.values.push_back(tensor.defined() ? value_of(tensor) : kNoValue);
+  return list;
+}
+
 bool Argument::is_none() const {
   return kind == Kind::Constant &&
          (constant.isNone() || (constant.isTensor() && !constant.toTensor().defined()));
@@ -86,6 +96,12 @@ ValueId Program::add_value(Metadata metadata) {
   return id;
 }
 
+uint16_t Program::index_of(const Modes& wanted) {
+  const auto index = std::ranges::find(modes, wanted) - modes.begin();
+  if (index == std::ssize(modes)) modes.push_back(wanted);
+  return static_cast<uint16_t>(index);
+}
+
 bool Program::has(Traits any) const {
   return std::ranges::any_of(nodes, [&](const Node& node) { return node.is(any); });
 }
@@ -101,6 +117,17 @@ std::string Program::answers() const {
 bool is_wrapped_number(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() &&
          value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+bool holds_tensors(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor().defined() && !is_wrapped_number(value);
+  return value.isTensorList() || value.isOptionalTensorList();
+}
+
+bool is_plain_constant(const c10::IValue& value) {
+  if (value.isList()) return std::ranges::all_of(value.toListRef(), is_plain_constant);
+  return value.isNone() || value.isInt() || value.isDouble() || value.isBool() ||
+         value.isComplexDouble() || value.isString() || value.isDevice();
 }
 
 std::optional<guards::Number> number_in(const c10::IValue& value) {
@@ -137,6 +164,13 @@ bool same_view(const at::Tensor& a, const at::Tensor& b) {
                           a.storage_offset() == b.storage_offset() && Metadata::of(a).describes(b));
 }
 
+at::Tensor span_of(const at::Tensor& tensor) {
+  int64_t length = 1;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+    length += (tensor.size(dim) - 1) * tensor.stride(dim);
+  return tensor.as_strided({tensor.numel() == 0 ? 0 : length}, {1});
+}
+
 const char* unsupported_kind(const at::Tensor& tensor) {
   const c10::DispatchKeySet keys = tensor.key_set();
   if (keys.has(c10::DispatchKey::Python)) return "a subclass with its own dispatch";
@@ -169,7 +203,7 @@ c10::OperatorHandle find_operator(std::string_view name) {
 bool same_program(const Program& a, const Program& b) {
   const auto same_value = [](const Value& x, const Value& y) {
     return x.origin == y.origin && x.dtype == y.dtype && x.rank() == y.rank() &&
-           (x.origin != Value::Origin::State || same_view(x.state, y.state));
+           (!x.state.defined() || same_view(x.state, y.state));
   };
   const auto same_node = [&](const Node& x, const Node& y) {
     return x.op == y.op && a.modes[x.modes] == b.modes[y.modes] && !x.error == !y.error &&

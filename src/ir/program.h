@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/DimVector.h>
+#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <exception>
@@ -23,7 +24,8 @@ inline constexpr ValueId kNoValue = -1;
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-// What a call is given, each tensor once.
+// What a call is given, each tensor once. For a program, one for each value from outside that has
+// no `state`.
 struct Inputs {
   std::vector<at::Tensor> tensors;
   std::vector<at::Generator> generators;
@@ -57,7 +59,7 @@ struct Value : Metadata {
 
   Origin origin = Origin::Result;
   ValueId storage = kNoValue;    // the first value that lived in the same memory
-  at::Tensor state;              // the model's own tensor, never a copy
+  at::Tensor state;              // the model's own tensor, unless each run is given one
   bool restores_layout = false;  // a plan must give it these strides, and memory of its own
 
   bool is_outside() const { return origin != Origin::Result; }
@@ -78,6 +80,9 @@ struct Argument {
     return {Kind::Constant, std::move(constant)};
   }
   static Argument of_value(ValueId id) { return {Kind::Value, {}, {id}}; }
+  // `value_of` numbers each defined tensor. Anything else is taken for a constant.
+  static Argument of(const c10::IValue& given,
+                     c10::function_ref<ValueId(const at::Tensor&)> value_of);
   ValueId value() const { return kind == Kind::Value ? values[0] : kNoValue; }
   // None, or an undefined tensor.
   bool is_none() const;
@@ -133,6 +138,8 @@ struct Program {
   const Value& operator[](const Argument& tensor) const { return values.at(tensor.value()); }
   // A result with memory of its own.
   ValueId add_value(Metadata metadata);
+  // Adds them if they are new.
+  uint16_t index_of(const Modes& wanted);
   // Whether a node has any of these.
   bool has(Traits any) const;
   // What the model was told about its masks, a character for each question.
@@ -158,12 +165,18 @@ bool all_values(std::span<const Argument> arguments, Test&& test) {
 
 // A Python number that was passed in a tensor's place.
 bool is_wrapped_number(const c10::IValue& value);
+// A tensor other than such a number, or a list of tensors.
+bool holds_tensors(const c10::IValue& value);
+// None, a number, a string or a device, or a list of them.
+bool is_plain_constant(const c10::IValue& value);
 // The int, float or bool in `value`, wrapped or not.
 std::optional<guards::Number> number_in(const c10::IValue& value);
 // Floats compare by their bits, literal tensors by their bytes and generators by identity.
 bool same_constant(const c10::IValue& a, const c10::IValue& b);
 // The same elements of the same memory.
 bool same_view(const at::Tensor& a, const at::Tensor& b);
+// From its first element to its last, so that gaps and overlaps need no care.
+at::Tensor span_of(const at::Tensor& tensor);
 // Why the tensor cannot be taped, or null.
 const char* unsupported_kind(const at::Tensor& tensor);
 // "aten::add.Tensor"

@@ -47,6 +47,18 @@ constexpr auto kTable = std::to_array<Row>({
     {kReadsMetadata, 0,
      "can_cast promote_types result_type is_same_size size sym_size numel sym_numel dim is_complex "
      "is_floating_point is_signed is_conj is_neg is_inference is_distributed"},
+    {kView, 0,
+     "alias detach lift_fresh view _unsafe_view view_as squeeze unsqueeze permute transpose "
+     "swapaxes "
+     "swapdims mT t numpy_T movedim moveaxis expand broadcast_to expand_as unfold unflatten "
+     "view_as_real view_as_complex real imag slice narrow select unbind split chunk "
+     "split_with_sizes tensor_split"},
+    {kView | kCopiesIfItMust, 0, "reshape reshape_as flatten"},
+    {kMayRefuse, 0,
+     "index _unsafe_index index_select gather embedding one_hot index_put _index_put_impl "
+     "index_add "
+     "index_copy index_fill scatter scatter_add bucketize topk narrow_copy prelu _weight_norm "
+     "_pad_circular reflection_pad1d reflection_pad2d reflection_pad3d instance_norm"},
 });
 
 bool is_aten(const c10::OperatorHandle& op) {
@@ -101,6 +113,31 @@ bool resamples_by_layout(const Program& program, const Node& node) {
          !std::ranges::all_of(node.arguments, is_whole, &Argument::constant);
 }
 
+// A whole number may be divided by zero, a padding may reach past its input, and a size that is
+// given for a result may be the wrong one.
+bool may_refuse(const Program& program, const Node& node) {
+  const std::string_view name = node.op.operator_name().name;
+  const auto mentions = [&](std::string_view part) { return name.find(part) != name.npos; };
+  if (mentions("div") || mentions("remainder") || mentions("fmod")) {
+    const Argument* rounding = node.find("rounding_mode");
+    if (mentions("div") && !mentions("floor") && (rounding == nullptr || rounding->is_none()))
+      return false;
+    return node.arguments[1].number().value_or(0) == 0 &&
+           all_values(node.arguments, [&](ValueId id) {
+             return c10::isIntegralType(program.values[id].dtype, /*includeBool=*/true);
+           });
+  }
+  if (mentions("pad")) {
+    const Argument* mode = node.find("mode");
+    const std::string_view filling = mode == nullptr ? "constant" : mode->constant.toStringView();
+    const c10::IValue& amounts = node.arguments[1].constant;
+    return (filling != "constant" && filling != "replicate") || !amounts.isIntList() ||
+           std::ranges::any_of(amounts.toListRef(),
+                               [](const auto& amount) { return amount.toInt() < 0; });
+  }
+  return mentions("repeat_interleave") && !node["output_size"].is_none();
+}
+
 }  // namespace
 
 bool normalizes_by_layout(const Program& program, const Node& node) {
@@ -136,6 +173,8 @@ Traits traits_of(const Program& program, const Node& node) {
        normalizes_by_layout(program, node) || attends_unfused(program, node))) {
     traits &= ~kIgnoresLayout;
   }
+  if ((traits & kCapturable) != 0 && is_aten(node.op) && may_refuse(program, node))
+    traits |= kMayRefuse;
   return traits;
 }
 

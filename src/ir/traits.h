@@ -29,6 +29,9 @@ enum Trait : uint16_t {
   kCommutes = 1 << 9,        // in its first two arguments
   kReadsMetadata = 1 << 10,  // and answers with something other than a tensor
   kFused = 1 << 11,          // has a reference in ATen, and kernels in the backends
+  kView = 1 << 12,  // its results lie in its first argument's memory, which it does not read
+  kCopiesIfItMust = 1 << 13,  // a view only where the strides allow one
+  kMayRefuse = 1 << 14,       // arguments that its shape rule accepts
 };
 using Traits = uint16_t;
 

@@ -66,7 +66,8 @@ Capturable find_capturable(const ir::Program& program, c10::Device device) {
     for_each_value(node.arguments, [&](ValueId id) {
       if (seen[id] || !is_earlier(id)) return;
       seen[id] = true;
-      (program.values[id].state.defined() ? part.weights : part.arguments).push_back(id);
+      const bool is_weight = program.values[id].origin == ir::Value::Origin::State;
+      (is_weight ? part.weights : part.arguments).push_back(id);
     });
   }
   for (ValueId id = 0; id < std::ssize(program.values); ++id) {

@@ -70,7 +70,7 @@ std::vector<c10::IValue> CaptureCache::run(const std::shared_ptr<Slot>& slot, co
   std::vector<at::Tensor> arguments;
   arguments.reserve(part.arguments.size());
   for (const ir::ValueId id : part.arguments) arguments.push_back(registers[id]);
-  Captured::Premises premises = Captured::premises_of(plan, part, arguments);
+  Captured::Premises premises = Captured::premises_of(plan, part, registers);
 
   std::unique_lock lock(mutex_);
   if (slot->graph && slot->premises != premises) slot->evict();
@@ -92,22 +92,22 @@ std::vector<c10::IValue> CaptureCache::run(const std::shared_ptr<Slot>& slot, co
     lock.lock();
     if (!slot->graph) {
       slot->premises = std::move(premises);
-      capture(slot, arguments);
+      capture(slot, arguments, registers);
     }
     lock.unlock();
   }
   return plan.finish(registers, run);
 }
 
-void CaptureCache::capture(const std::shared_ptr<Slot>& slot,
-                           std::span<const at::Tensor> arguments) {
+void CaptureCache::capture(const std::shared_ptr<Slot>& slot, std::span<const at::Tensor> arguments,
+                           const Plan::Registers& weights) {
   std::vector<std::shared_ptr<Slot>> others = holders();
   const bool is_first = pools_[slot->device].expired();
   size_t bytes = 0;
   try {
     auto pool = pools_[slot->device].lock();
     if (!pool) pools_[slot->device] = pool = slot->driver.make_pool(slot->device);
-    auto graph = std::make_unique<Captured>(pool, slot->plan, slot->part, arguments);
+    auto graph = std::make_unique<Captured>(pool, slot->plan, slot->part, arguments, weights);
     bytes = pool->bytes() + graph->bytes();
     slot->graph = std::move(graph);
   } catch (const std::exception& error) {

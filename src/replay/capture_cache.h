@@ -34,7 +34,8 @@ class CaptureCache {
   std::string explain() const;
 
  private:
-  void capture(const std::shared_ptr<Slot>& slot, std::span<const at::Tensor> arguments);
+  void capture(const std::shared_ptr<Slot>& slot, std::span<const at::Tensor> arguments,
+               const Plan::Registers& weights);
   // Those that have a graph, the most recently used first.
   std::vector<std::shared_ptr<Slot>> holders();
   void note_obstacle(std::string_view obstacle);

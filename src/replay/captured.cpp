@@ -12,14 +12,6 @@
 namespace polytrace::replay {
 namespace {
 
-// From its first element to its last, so that gaps and overlaps need no care.
-at::Tensor span_of(const at::Tensor& tensor) {
-  int64_t length = 1;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
-    length += (tensor.size(dim) - 1) * tensor.stride(dim);
-  return tensor.as_strided({tensor.numel() == 0 ? 0 : length}, {1});
-}
-
 std::vector<at::Tensor> copy_out(const std::vector<at::Tensor>& results) {
   std::vector<at::Tensor> copies;
   for (const at::Tensor& result : results) {
@@ -41,7 +33,7 @@ std::vector<at::Tensor> copy_out(const std::vector<at::Tensor>& results) {
 }  // namespace
 
 Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& part,
-                                         std::span<const at::Tensor> arguments) {
+                                         const Plan::Registers& registers) {
   const at::Context& context = at::globalContext();
   Premises premises{
       static_cast<int64_t>(
@@ -53,20 +45,22 @@ Captured::Premises Captured::premises_of(const Plan& plan, const Capturable& par
       context.deterministicCuDNN(),
       context.benchmarkCuDNN()};
   for (const ir::ValueId id : part.weights) {
-    const at::Tensor& weight = plan.program().values[id].state;
+    const at::Tensor& weight = plan.tensor_of(id, registers);
     premises.push_back(reinterpret_cast<intptr_t>(weight.storage().data()));
     premises.push_back(weight.storage_offset());
   }
-  for (const at::Tensor& argument : arguments) {
+  for (const ir::ValueId id : part.arguments) {
+    const at::Tensor& argument = registers[id];
     premises.insert(premises.end(), argument.strides().begin(), argument.strides().end());
   }
   return premises;
 }
 
 Captured::Captured(std::shared_ptr<cuda::Pool> pool, const Plan& plan, const Capturable& part,
-                   std::span<const at::Tensor> arguments)
+                   std::span<const at::Tensor> arguments, const Plan::Registers& weights)
     : pool_(std::move(pool)) {
   Plan::Registers given(plan.program().values.size());
+  for (const ir::ValueId id : part.weights) given[id] = weights[id];
   for (size_t i = 0; i < arguments.size(); ++i) {
     const at::Tensor& model = arguments[i];
     arguments_.push_back(at::empty_strided(model.sizes(), model.strides(), model.options()));
@@ -108,7 +102,8 @@ size_t Captured::bytes() const {
 
 void Captured::copy_in(std::span<const at::Tensor> arguments) {
   const c10::NoGradGuard no_grad;
-  for (size_t i = 0; i < arguments.size(); ++i) span_of(arguments_[i]).copy_(span_of(arguments[i]));
+  for (size_t i = 0; i < arguments.size(); ++i)
+    ir::span_of(arguments_[i]).copy_(ir::span_of(arguments[i]));
 }
 
 }  // namespace polytrace::replay

@@ -18,11 +18,11 @@ class Captured {
   // settings by which cuBLAS and cuDNN round.
   using Premises = std::vector<int64_t>;
   static Premises premises_of(const Plan& plan, const Capturable& part,
-                              std::span<const at::Tensor> arguments);
+                              const Plan::Registers& registers);
 
   // The plan must have run on this thread before, since libraries set themselves up on first use.
   Captured(std::shared_ptr<cuda::Pool> pool, const Plan& plan, const Capturable& part,
-           std::span<const at::Tensor> arguments);
+           std::span<const at::Tensor> arguments, const Plan::Registers& weights);
 
   // The results are new tensors, with the strides and the shared memory that the plan gives them.
   std::vector<at::Tensor> launch(std::span<const at::Tensor> arguments);

@@ -22,20 +22,25 @@ constexpr size_t kArenaBytesBesideEager = size_t{16} << 20;
 Executor::Executor(const Options& options)
     : options_(options), captures_(kMostCaptures, kCapturesShareOfMemory) {}
 
+const ops::Backend* Executor::backend_of(c10::Device device) const {
+  if (options_.fast_cuda && cuda::driver_for(device) != nullptr) return &cuda::backend();
+  return device.is_cpu() ? &cpu::backend() : nullptr;
+}
+
 std::shared_ptr<const Executable> Executor::compile(ir::Program tape) {
-  const auto backend_of = [&](c10::Device device) -> const ops::Backend* {
-    if (options_.fast_cuda && cuda::driver_for(device) != nullptr) return &cuda::backend();
-    return device.is_cpu() ? &cpu::backend() : nullptr;
-  };
-  std::vector<std::string> rewrites = passes::optimize(tape, options_, backend_of);
-  auto executable = std::make_shared<Executable>(Plan(std::move(tape)), std::move(rewrites));
-  if (options_.fast_cuda) executable->slot = captures_.admit(executable->plan);
-  return executable;
+  std::vector<std::string> rewrites =
+      passes::optimize(tape, options_, [&](c10::Device device) { return backend_of(device); });
+  return std::make_shared<Executable>(std::make_shared<Plan>(std::move(tape)), std::move(rewrites));
+}
+
+std::shared_ptr<const Executable> Executor::with_capture(Executable executable) {
+  if (options_.fast_cuda) executable.slot = captures_.admit(*executable.plan);
+  return std::make_shared<Executable>(std::move(executable));
 }
 
 std::vector<c10::IValue> Executor::run(const Executable& executable, const Run& run) {
   const auto trim = c10::make_scope_exit([] { cpu::trim_arena(kIdleArenaBytes); });
-  return executable.slot ? captures_.run(executable.slot, run) : executable.plan.run(run);
+  return executable.slot ? captures_.run(executable.slot, run) : executable.plan->run(run);
 }
 
 void Executor::make_room() { cpu::trim_arena(kArenaBytesBesideEager); }

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "ops/backend.h"
 #include "polytrace/options.h"
 #include "replay/capture_cache.h"
 #include "replay/plan.h"
@@ -10,7 +11,7 @@
 namespace polytrace::replay {
 
 struct Executable {
-  Plan plan;
+  std::shared_ptr<const Plan> plan;
   std::vector<std::string> rewrites;
   std::shared_ptr<CaptureCache::Slot> slot;  // null if the plan is never captured
 };
@@ -20,7 +21,10 @@ class Executor {
   explicit Executor(const Options& options);
 
   std::shared_ptr<const Executable> compile(ir::Program tape);
+  // The same plan, which is captured as it runs if it can be.
+  std::shared_ptr<const Executable> with_capture(Executable executable);
   std::vector<c10::IValue> run(const Executable& executable, const Run& run);
+  bool has_backend_for(c10::Device device) const { return backend_of(device) != nullptr; }
   // The model is about to allocate as eager does, on top of whatever replays have kept.
   static void make_room();
 
@@ -28,6 +32,8 @@ class Executor {
   std::string explain() const { return captures_.explain(); }
 
  private:
+  const ops::Backend* backend_of(c10::Device device) const;
+
   const Options& options_;
   CaptureCache captures_;
 };

@@ -67,7 +67,11 @@ std::vector<c10::IValue> Plan::run(const Run& run) const {
 
 Plan::Registers Plan::start(const ir::Inputs& inputs) const {
   Registers registers(program_.values.size());
-  std::ranges::copy(inputs.tensors, registers.begin());
+  size_t id = 0;
+  for (const at::Tensor& tensor : inputs.tensors) {
+    while (!program_.values.at(id).is_outside() || program_.values[id].state.defined()) ++id;
+    registers[id++] = tensor;
+  }
   return registers;
 }
 
@@ -120,9 +124,13 @@ std::vector<c10::IValue> Plan::finish(const Registers& registers, const Run& run
 
 c10::IValue Plan::materialize(const ir::Argument& argument, const Registers& registers,
                               const Run& run) const {
-  return ir::materialize(argument, run.inputs.generators, [&](ValueId id) -> const at::Tensor& {
-    return program_.values[id].origin == Origin::State ? program_.values[id].state : registers[id];
-  });
+  return ir::materialize(argument, run.inputs.generators,
+                         [&](ValueId id) -> const at::Tensor& { return tensor_of(id, registers); });
+}
+
+const at::Tensor& Plan::tensor_of(ValueId id, const Registers& registers) const {
+  const at::Tensor& state = program_.values[id].state;
+  return state.defined() ? state : registers[id];
 }
 
 void Plan::note_effects(const Node& node, const torch::jit::Stack& arguments,
@@ -130,7 +138,7 @@ void Plan::note_effects(const Node& node, const torch::jit::Stack& arguments,
   for (const ValueId id : node.written) {
     const ir::Value& value = program_.values[id];
     if (program_.values[value.storage].origin == Origin::Result) continue;
-    journal.before_writing(value.origin == Origin::State ? value.state : registers[id]);
+    journal.before_writing(tensor_of(id, registers));
   }
   if (node.is(ir::kCommunicates)) journal.make_final();
   if (!node.is(ir::kDraws | ir::kBarrier)) return;

@@ -43,6 +43,7 @@ class Plan {
   Registers start(const ir::Inputs& inputs) const;
   void run_nodes(size_t first, size_t end, Registers& registers, const Run& run) const;
   std::vector<c10::IValue> finish(const Registers& registers, const Run& run) const;
+  const at::Tensor& tensor_of(ir::ValueId id, const Registers& registers) const;
 
   const ir::Program& program() const { return program_; }
 

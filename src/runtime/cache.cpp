@@ -59,12 +59,12 @@ bool Binding::fits_weights() const {
 }
 
 // Compiles without the lock, so that neither another thread nor a forked child waits for it.
-std::shared_ptr<const replay::Executable> Binding::executable(replay::Executor& executor) {
+std::shared_ptr<const replay::Executable> Binding::executable(Plans& plans) {
   std::unique_lock lock(mutex_);
   if (executable_) return executable_;
   const auto tape = tape_;
   lock.unlock();
-  const auto made = executor.compile(*tape);
+  const auto made = plans.for_binding(*tape);
   const std::scoped_lock again(mutex_);
   if (!executable_) executable_ = made;
   tape_.reset();

@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "graph/specialization.h"
-#include "replay/executor.h"
 #include "runtime/branch_set.h"
 #include "runtime/call.h"
 #include "runtime/limits.h"
 #include "runtime/lru.h"
+#include "runtime/plans.h"
 #include "trace/generalization.h"
 
 namespace polytrace::runtime {
@@ -62,7 +62,7 @@ class Binding {
   // casts layer by layer have their memory to themselves.
   bool fits_weights() const;
   // Made on first use, since many calls never come again.
-  std::shared_ptr<const replay::Executable> executable(replay::Executor& executor);
+  std::shared_ptr<const replay::Executable> executable(Plans& plans);
   std::shared_ptr<const replay::Executable> executable_if_made() const;
 
   const StateId state;

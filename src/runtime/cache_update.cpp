@@ -20,10 +20,10 @@ bool same_input_strides(const trace::Tape& a, const trace::Tape& b) {
 
 // Holds the guards derived for this very state and call against what the model has just done.
 // Returns one that foresaw it, or null.
-std::shared_ptr<Derivation> test_derivations(Cache& cache, const BranchSet& branch_set,
-                                             const Watched& watched,
+std::shared_ptr<Derivation> test_derivations(Cache& cache, const Watched& watched,
                                              std::span<const int64_t> sizes) {
-  auto admitting = branch_set.admitting(watched.keys.context, sizes);
+  auto admitting = cache.branch_set(watched.keys.branch_set, watched.call)
+                       ->admitting(watched.keys.context, sizes);
   for (const auto& derivation : cache.derivations(watched.keys.context, sizes)) {
     if (std::ranges::count(admitting, derivation) == 0) admitting.push_back(derivation);
   }
@@ -37,6 +37,10 @@ std::shared_ptr<Derivation> test_derivations(Cache& cache, const BranchSet& bran
     if (derivation->recipe.same_as(watched.recipe) &&
         same_program(instantiate(derivation->tape, derivation->general, sizes), watched.tape)) {
       if (!foreseen) foreseen = derivation;
+    } else if (!watched.call.vouches_for_state()) {
+      log::debug("the model has changed in a way that only its code shows");
+      cache.forget(watched.signature.state);
+      return nullptr;
     } else {
       log::debug("a call contradicts guards that admit it, so they no longer stand alone");
       derivation->contradicted = true;
@@ -115,14 +119,14 @@ trace::Generalization generalize(Watched& watched) {
 CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& model,
                          Watched watched) {
   const Signature& signature = watched.signature;
-  const std::vector<int64_t> sizes = signature.inputs.sizes();
+  const std::vector<int64_t>& sizes = watched.keys.sizes;
   // Nothing may be concluded from a guess.
-  std::optional<trace::Generalization> early;
-  if (watched.tape.guesses_aliases) early = generalize(watched);
+  std::optional<trace::Generalization>& early = watched.general;
+  if (watched.tape.guesses_aliases && !early) early = generalize(watched);
   graph::Graph concrete = trace::concrete_graph(watched.tape, watched.recipe.structure);
   const Entries entries = cache.entries();
+  const auto foreseen = test_derivations(cache, watched, sizes);
   const auto branch_set = cache.branch_set(watched.keys.branch_set, watched.call);
-  const auto foreseen = test_derivations(cache, *branch_set, watched, sizes);
   const std::optional<uint64_t> code = watched.call.code_entered();
 
   CacheUpdate update{find_confirmed(entries, concrete, sizes), branch_set, foreseen};
@@ -159,11 +163,25 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
   }
   if (!update.derivation->general.read_strides) cache.add(update.derivation);
   branch_set->confirm(update.derivation, sizes);
-  if (disk != nullptr) disk->save(update.entry->specialization);
   cache.bind(watched.keys.binding,
              std::make_shared<Binding>(signature.state, update.entry, std::move(watched.tape),
                                        std::move(watched.recipe), branch_set));
   return update;
+}
+
+std::shared_ptr<CachedSpecialization> recheck(Cache& cache, Watched watched) {
+  const std::vector<int64_t>& sizes = watched.keys.sizes;
+  const auto derivation = test_derivations(cache, watched, sizes);
+  if (!derivation) return nullptr;
+  cache.touch(*derivation);
+  auto entry = cache.add(derivation->entry);
+  if (cache.binding(watched.keys.binding)) return entry;
+  const auto branch_set = cache.branch_set(watched.keys.branch_set, watched.call);
+  branch_set->confirm(derivation, sizes);
+  cache.bind(watched.keys.binding,
+             std::make_shared<Binding>(watched.signature.state, entry, std::move(watched.tape),
+                                       std::move(watched.recipe), branch_set));
+  return entry;
 }
 
 }  // namespace polytrace::runtime

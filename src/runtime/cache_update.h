@@ -24,11 +24,16 @@ struct Watched {
   const Keys& keys;
   trace::Tape tape;
   Recipe recipe;
+  std::optional<trace::Generalization> general;  // if the call itself had symbolic sizes
 };
 
 // Also makes sure of guards that stand alone, for a new size or an export.
 // `disk` may be null. Throws trace::Refused.
 CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& model,
                          Watched watched);
+
+// For a call of a model whose state no one vouches for, at sizes that guards admit. Returns the
+// specialization that it kept to. If there is none, what was known of the state is dropped.
+std::shared_ptr<CachedSpecialization> recheck(Cache& cache, Watched watched);
 
 }  // namespace polytrace::runtime

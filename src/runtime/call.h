@@ -56,7 +56,12 @@ class Call : public trace::Host {
   virtual std::string describe_state_change() { return "the model's state changed"; }
 
   virtual void run() = 0;
-  virtual void run_watched() = 0;
+  // `stand_ins`, unless empty, take the place of the input tensors.
+  virtual void run_watched(std::span<const at::Tensor> stand_ins) = 0;
+  // Whether a size cannot be read unnoticed, so that the call itself may have symbolic ones.
+  virtual bool takes_symbolic_sizes() const { return false; }
+  // False if the model's code has to run in every call, since no snapshot covers what it reads.
+  virtual bool vouches_for_state() const { return true; }
   // After a watched run: refuses one that had side effects, or for what the tape `found`.
   virtual void check_purity(const std::optional<trace::Refusal>& found) = 0;
   // Of the last run. Its recipe can be used later only with `to_keep`.
@@ -72,8 +77,6 @@ class Call : public trace::Host {
   virtual void deliver(const Recipe& recipe, std::vector<c10::IValue> outputs) = 0;
   // Shown each error that is about to become a fallback. Throws again one that must end the call.
   virtual void note_error(const std::exception& /*error*/) {}
-  // Runs `work`, which needs nothing of the language's own.
-  virtual void detached(c10::function_ref<void()> work) { work(); }
 };
 
 }  // namespace polytrace::runtime

@@ -5,12 +5,20 @@
 #include "runtime/attempt.h"
 #include "runtime/replayer.h"
 #include "runtime/verify.h"
-#include "trace/recorder.h"
 
 namespace polytrace::runtime {
 
 using trace::Reason;
 using trace::Refusal;
+
+namespace {
+
+std::unique_ptr<store::Store> open_disk(const Options& options) {
+  const auto folder = options.cache_dir ? options.cache_dir : store::default_folder();
+  return folder && !folder->empty() ? std::make_unique<store::Store>(*folder) : nullptr;
+}
+
+}  // namespace
 
 struct Function::Identified {
   const Signature* signature = nullptr;  // until the call is watched
@@ -29,21 +37,21 @@ struct Function::Identified {
 };
 
 Function::Function(std::string name, std::string source, Options options)
-    : options_(std::move(options)), report_(std::move(name), std::move(source), options_.strict) {
+    : options_(std::move(options)),
+      disk_(open_disk(options_)),
+      report_(std::move(name), std::move(source), options_.strict) {
   if (options_.exact && options_.precision != Precision::Full) {
     throw std::invalid_argument("exact keeps every bit of eager's result, which FP8 cannot");
   }
-  const auto folder = options_.cache_dir ? options_.cache_dir : store::default_folder();
-  if (folder && !folder->empty()) disk_ = std::make_unique<store::Store>(*folder);
 }
 
 void Function::operator()(Call& call) {
   if (stands_aside()) return call.run();
   Identified known(call);
   if (known.refusal) return fall_back(call, *known.refusal);
-  if (!known.state_is_new && replay(call, known)) return;
+  if (!known.state_is_new && call.vouches_for_state() && replay(call, known)) return;
   if (const auto refusal = reason_to_skip(call, known.keys)) return fall_back(call, *refusal);
-  watch(call, known, expects_many_sizes_);
+  watch(call, known, /*on_request=*/false);
 }
 
 WatchResult Function::force_watch(Call& call) {
@@ -54,7 +62,7 @@ WatchResult Function::force_watch(Call& call) {
 }
 
 bool Function::replay(Call& call, Identified& known) {
-  Replayer replayer(cache_, executor_, call, *known.signature, known.keys);
+  Replayer replayer(cache_, plans_, following_, call, *known.signature, known.keys);
   bool served = false;
   if (const auto failure = attempt(call, [&] {
         served = replayer.from_binding() || (!options_.confirm && replayer.on_guards());
@@ -65,7 +73,7 @@ bool Function::replay(Call& call, Identified& known) {
   }
   known.state_is_new = replayer.found_weights_moved;
   if (!served) return false;
-  report_.replayed(*replayer.entry);
+  report_.replayed(replayer.entry.get());
   schedule_.replayed(known.keys.family);
   if (options_.verify)
     verify(call, replayer.recipe, std::move(replayer.outputs), replayer.journal, options_);
@@ -92,37 +100,59 @@ std::optional<Refusal> Function::reason_to_skip(Call& call, const Keys& keys) {
   return schedule_.skip(keys.family, keys.exact, call.edited_since_refusal());
 }
 
+WatchedRun::Manner Function::manner_of_watching(Call& call, const Keys& keys, bool on_request) {
+  using Sizes = WatchedRun::Sizes;
+  if (on_request) return {};
+  const bool was_refused = schedule_.was_refused(keys.family);
+  WatchedRun::Manner manner{was_refused ? nullptr : following_.precedents()};
+  if (!call.takes_symbolic_sizes()) return manner;
+  const auto admitting = cache_.derivations(keys.context, keys.sizes);
+  const bool has_guards = !call.vouches_for_state() && !was_refused && !admitting.empty() &&
+                          !admitting[0]->tape.guesses_aliases &&
+                          (!options_.confirm || cache_.binding(keys.binding));
+  manner.sizes = has_guards ? Sizes::Known : needs_plain_sizes_ ? Sizes::Pinned : Sizes::Symbolic;
+  return manner;
+}
+
 WatchResult Function::watch(Call& call, const Identified& known, bool on_request) {
   const Signature* signature = nullptr;
-  std::unique_ptr<trace::Recorder> recorder;
+  std::unique_ptr<WatchedRun> run;
   if (const auto refusal = attempt(call, [&] {
         trace::Interception::check_possible();
         signature = &call.prepare_to_watch();
-        recorder = std::make_unique<trace::Recorder>(signature->inputs, call);
+        run = std::make_unique<WatchedRun>(call, signature->inputs, following_,
+                                           manner_of_watching(call, known.keys, on_request));
       })) {
     fall_back(call, *refusal);
     return {refusal};
   }
-
-  replay::Executor::make_room();
   if (known.state_is_new) cache_.forget_outdated();
-  run_model([&] {
-    const trace::Interception interception(*recorder);
-    call.run_watched();
-  });
+  bool has_run = false;
+  run_model([&] { has_run = run->run(); });
+  if (has_run) return learn_from(*run, call, *signature, known, on_request);
+  needs_plain_sizes_ = true;
+  run.reset();
+  return watch(call, known, on_request);
+}
 
+WatchResult Function::learn_from(WatchedRun& run, Call& call, const Signature& signature,
+                                 const Identified& known, bool on_request) {
   // The schedule keeps to the family that the next such call will be looked up under.
   const uint64_t family = known.keys.family;
+  const bool is_new = !call.vouches_for_state() && !cache_.binding(known.keys.binding);
   Keys keys;
   CacheUpdate update{};
+  bool has_learned = false;
   if (const auto refusal = attempt(call, [&] {
-        keys = Keys(*signature);  // not before, since the run may have settled a mode
-        call.check_purity(recorder->refusal());
-        Outcome outcome = call.outcome(/*to_keep=*/true);
-        trace::Tape tape = recorder->finish(outcome.outputs);
-        if (options_.verify) check_verifiable(tape);
-        update = update_cache(cache_, disk_.get(), name(),
-                              {call, *signature, keys, std::move(tape), std::move(outcome.recipe)});
+        keys = Keys(signature);  // not before, since the run may have settled a mode
+        Watched watched = run.finish(signature, keys);
+        if (options_.verify) check_verifiable(watched.tape);
+        has_learned = run.lacked_precedents() && following_.learn(watched.tape);
+        if (run.manner.sizes == WatchedRun::Sizes::Known) {
+          update.entry = recheck(cache_, std::move(watched));
+        } else {
+          update = update_cache(cache_, disk_.get(), name(), std::move(watched));
+        }
         call.keep_state();
       })) {
     schedule_.refused(family, keys.exact, *refusal);
@@ -130,13 +160,23 @@ WatchResult Function::watch(Call& call, const Identified& known, bool on_request
     return {refusal};
   }
 
+  // Following is the only replay that such a model has.
+  const bool is_replay = !call.vouches_for_state() && !on_request && !update.recorded &&
+                         !update.from_disk && !(options_.confirm && is_new);
+  if (update.entry && (!is_replay || update.new_guards || has_learned))
+    following_.save(update.entry->specialization);
   std::string cause = "its sizes or numbers are new";
   if (known.state_is_new) cause = call.describe_state_change();
   if (update.new_guards || update.from_disk) cause = update.entry->origin;
-  report_.watched(update, cause);
+  if (is_replay) {
+    report_.replayed(update.entry.get());
+  } else {
+    report_.watched(update, cause);
+  }
   schedule_.bound(family, update.new_guards || known.state_is_new, cause);
-  if (on_request) schedule_.replayed(family);
-  return {std::nullopt, update, signature->inputs.sizes()};
+  if (is_replay || on_request || expects_many_sizes_ || (run.has_followed() && !known.state_is_new))
+    schedule_.replayed(family);
+  return {std::nullopt, update, keys.sizes};
 }
 
 void Function::run_model(c10::function_ref<void()> run) {

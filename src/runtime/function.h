@@ -7,10 +7,12 @@
 #include "runtime/cache.h"
 #include "runtime/cache_update.h"
 #include "runtime/call.h"
+#include "runtime/following.h"
 #include "runtime/keys.h"
 #include "runtime/report.h"
 #include "runtime/schedule.h"
 #include "runtime/switches.h"
+#include "runtime/watched_run.h"
 #include "store/store.h"
 
 namespace polytrace::runtime {
@@ -48,7 +50,9 @@ class Function {
   const Options& options() const { return options_; }
   Stats stats() const { return report_.stats(cache_); }
   std::vector<uint64_t> graph_hashes() const { return cache_.graph_hashes(); }
-  std::string explain(bool plans) { return report_.explain(cache_, executor_, plans); }
+  std::string explain(bool plans) {
+    return report_.explain(cache_, plans_, plans) + following_.explain();
+  }
 
  private:
   struct Identified;
@@ -57,17 +61,22 @@ class Function {
   bool replay(Call& call, Identified& known);
   void recover(Call& call, const Keys& keys, replay::Journal& journal, const std::string& failure);
   std::optional<trace::Refusal> reason_to_skip(Call& call, const Keys& keys);
+  WatchedRun::Manner manner_of_watching(Call& call, const Keys& keys, bool on_request);
   WatchResult watch(Call& call, const Identified& known, bool on_request);
+  WatchResult learn_from(WatchedRun& run, Call& call, const Signature& signature,
+                         const Identified& known, bool on_request);
   void run_model(c10::function_ref<void()> run);
   void fall_back(Call& call, const trace::Refusal& refusal);
 
   const Options options_;
   bool expects_many_sizes_ = false;
-  replay::Executor executor_{options_};
+  std::atomic<bool> needs_plain_sizes_ = false;
+  Plans plans_{options_};
   Cache cache_;
-  std::unique_ptr<store::Store> disk_;
+  const std::unique_ptr<store::Store> disk_;
   Schedule schedule_;
   Report report_;
+  Following following_{options_, plans_, disk_.get(), report_.name};
 };
 
 }  // namespace polytrace::runtime

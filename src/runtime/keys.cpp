@@ -14,7 +14,7 @@ char layout_class(const at::Tensor& tensor) {
 
 }  // namespace
 
-Keys::Keys(const Signature& signature) {
+Keys::Keys(const Signature& signature) : sizes(signature.inputs.sizes()) {
   const std::vector<at::Tensor>& tensors = signature.inputs.tensors;
   std::string geometry;
   append_bytes(context, ir::Modes::current());

@@ -19,8 +19,9 @@ struct Keys {
   std::string context;     // the state, the modes and the arguments, but no size
   std::string binding;     // the context, the sizes and the strides
   std::string branch_set;  // the state, the modes that a file keeps and all arguments but tensors
-  uint64_t family = 0;     // a hash of the modes and the arguments, without sizes or numbers
-  uint64_t exact = 0;      // a hash of `binding`, or 0 when the state is unknown
+  std::vector<int64_t> sizes;
+  uint64_t family = 0;  // a hash of the modes and the arguments, without sizes or numbers
+  uint64_t exact = 0;   // a hash of `binding`, or 0 when the state is unknown
 };
 
 }  // namespace polytrace::runtime

@@ -11,6 +11,8 @@ inline constexpr size_t kSpecializations = 64;
 inline constexpr size_t kDerivations = 32;
 inline constexpr size_t kConfirmedSizes = 1024;  // of one specialization
 inline constexpr size_t kStates = 4;
+inline constexpr size_t kPrecedents = 8192;
+inline constexpr size_t kSharedPlans = 32;
 inline constexpr size_t kFallbackKinds = 32;
 
 inline constexpr size_t kCallFamilies = 64;

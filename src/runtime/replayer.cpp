@@ -15,10 +15,11 @@ bool Replayer::from_binding() {
       found_weights_moved = true;
       return false;
     }
-    const auto executable = binding->executable(executor_);
+    const auto executable = binding->executable(plans_);
     try {
-      call_.detached(
-          [&] { outputs = executor_.run(*executable, {signature_.inputs, journal, &call_}); });
+      call_.detach()([&] {
+        outputs = plans_.executor.run(*executable, {signature_.inputs, journal, &call_});
+      });
     } catch (const replay::OtherAnswer&) {
       journal.undo();
       continue;
@@ -31,7 +32,7 @@ bool Replayer::from_binding() {
 }
 
 bool Replayer::on_guards() {
-  const std::vector<int64_t> sizes = signature_.inputs.sizes();
+  const std::vector<int64_t>& sizes = keys_.sizes;
   for (const auto& derivation : cache_.derivations(keys_.context, sizes)) {
     // This run may fail and be made again, which one rank of a sharded model cannot do alone.
     if (derivation->contradicted || derivation->tape.has(ir::kCommunicates) ||
@@ -40,7 +41,7 @@ bool Replayer::on_guards() {
     }
     trace::Tape tape;
     if (const auto failure =
-            attempt(call_, [&] { call_.detached([&] { tape = retape(*derivation, sizes); }); })) {
+            attempt(call_, [&] { call_.detach()([&] { tape = retape(*derivation, sizes); }); })) {
       log::debug("the guards alone did not serve: " + failure->detail);
       journal.undo();
       continue;
@@ -57,15 +58,20 @@ bool Replayer::on_guards() {
   return false;
 }
 
-// The first run at a new size takes the graph's operations as they stand, and tapes them. That
-// tests the shape rules and gives eager's strides, from which the fast plan is made.
+// At a new size the graph's operations are followed in the place of the model's code. That gives
+// their sizes and strides there, which are held against what the guards assume.
 trace::Tape Replayer::retape(const Derivation& derivation, std::span<const int64_t> sizes) {
   const replay::Plan plan(instantiate(derivation.tape, derivation.general, sizes));
   trace::Recorder recorder(signature_.inputs, call_);
-  outputs = plan.run({signature_.inputs, journal, &call_, &recorder});
-  trace::Tape tape = recorder.finish(outputs);
+  follow::Follower follower(call_, recorder, following_.precedents(),
+                            following_.runner(/*may_capture=*/false));
+  outputs = plan.run({signature_.inputs, journal, &call_, &follower});
+  follower.finish();
+  following_.note(follower);
+  trace::Tape tape = std::move(recorder.finish(outputs));
   if (!same_program(tape, plan.program()) || !matches_prediction(tape, derivation.general, sizes))
     throw replay::Diverged("a shape or a layout is not as foreseen");
+  if (follower.lacked_precedents()) following_.learn(tape);
   // No model ran, so nothing was assigned to `.data`.
   for (size_t i = 0; i < tape.nodes.size(); ++i)
     tape.nodes[i].casts_weight = plan.program().nodes[i].casts_weight;

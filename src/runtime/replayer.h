@@ -1,17 +1,22 @@
 // Serves one call without the model's code, if the cache can.
 #pragma once
 
-#include "replay/executor.h"
 #include "runtime/cache.h"
+#include "runtime/following.h"
 #include "runtime/keys.h"
 
 namespace polytrace::runtime {
 
 class Replayer {
  public:
-  Replayer(Cache& cache, replay::Executor& executor, Call& call, const Signature& signature,
+  Replayer(Cache& cache, Plans& plans, Following& following, Call& call, const Signature& signature,
            const Keys& keys)
-      : cache_(cache), executor_(executor), call_(call), signature_(signature), keys_(keys) {}
+      : cache_(cache),
+        plans_(plans),
+        following_(following),
+        call_(call),
+        signature_(signature),
+        keys_(keys) {}
 
   // Each returns whether it has served the call.
   bool from_binding();
@@ -27,7 +32,8 @@ class Replayer {
   trace::Tape retape(const Derivation& derivation, std::span<const int64_t> sizes);
 
   Cache& cache_;
-  replay::Executor& executor_;
+  Plans& plans_;
+  Following& following_;
   Call& call_;
   const Signature& signature_;
   const Keys& keys_;

@@ -104,14 +104,14 @@ void explain_plan(std::ostream& out, const replay::Executable& executable, bool 
   if (!executable.rewrites.empty())
     out << "    rewrites: " << c10::Join(", ", executable.rewrites) << "\n";
   if (whole)
-    out << "    plan of its latest call:\n" << to_text(executable.plan.program(), "      ");
+    out << "    plan of its latest call:\n" << to_text(executable.plan->program(), "      ");
 }
 
 }  // namespace
 
-void Report::replayed(CachedSpecialization& entry) {
+void Report::replayed(CachedSpecialization* entry) {
   if (log::debugging()) log::debug(name + ": replayed");
-  ++entry.replays;
+  if (entry != nullptr) ++entry->replays;
   const std::scoped_lock lock(mutex_);
   ++stats_.replays;
 }
@@ -162,7 +162,7 @@ Stats Report::stats(const Cache& cache) const {
   return stats;
 }
 
-std::string Report::explain(const Cache& cache, replay::Executor& executor, bool plans) const {
+std::string Report::explain(const Cache& cache, Plans& plans, bool prints_plans) const {
   const Stats stats = this->stats(cache);
   std::ostringstream out;
   out << name << ": " << counted(stats.replays, "replay") << ", "
@@ -175,15 +175,15 @@ std::string Report::explain(const Cache& cache, replay::Executor& executor, bool
     for (const auto& entry : group) binding = binding ? binding : cache.latest_binding(*entry);
     if (!binding) continue;
     if (const auto executable =
-            plans ? binding->executable(executor) : binding->executable_if_made())
-      explain_plan(out, *executable, plans);
+            prints_plans ? binding->executable(plans) : binding->executable_if_made())
+      explain_plan(out, *executable, prints_plans);
   }
   const std::scoped_lock lock(mutex_);
   for (const Fallback& fallback : fallbacks_) {
     out << "  " << counted(fallback.count, "fallback") << " because " << fallback.refusal.text()
         << "\n";
   }
-  return out.str() + executor.explain();
+  return out.str() + plans.executor.explain();
 }
 
 }  // namespace polytrace::runtime

@@ -18,13 +18,14 @@ class Report {
   Report(std::string name, std::string source, bool strict)
       : name(std::move(name)), source_(std::move(source)), strict_(strict) {}
 
-  void replayed(CachedSpecialization& entry);
+  // `entry` is null for a call that was followed down a path which has no graph yet.
+  void replayed(CachedSpecialization* entry);
   void watched(const CacheUpdate& update, const std::string& cause);
   // Warns of the first of each kind. If strict, throws FallbackError unless the model has raised.
   void fell_back(trace::Refusal refusal);
 
   Stats stats(const Cache& cache) const;
-  std::string explain(const Cache& cache, replay::Executor& executor, bool plans) const;
+  std::string explain(const Cache& cache, Plans& plans, bool prints_plans) const;
 
   const std::string name;
 

@@ -35,6 +35,12 @@ bool Schedule::is_waiting(uint64_t family) {
   return history && history->wait > 0;
 }
 
+bool Schedule::was_refused(uint64_t family) {
+  const std::scoped_lock lock(mutex_);
+  const auto history = histories_.find(family);
+  return history && history->refusals > 0;
+}
+
 std::optional<trace::Refusal> Schedule::skip(uint64_t family, uint64_t exact, bool edited) {
   const std::scoped_lock lock(mutex_);
   History& history = history_of(family);

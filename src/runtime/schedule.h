@@ -18,6 +18,8 @@ namespace polytrace::runtime {
 class Schedule {
  public:
   bool is_waiting(uint64_t family);
+  // Whether its latest watched call was.
+  bool was_refused(uint64_t family);
   // Why this call should run unwatched, if it should.
   std::optional<trace::Refusal> skip(uint64_t family, uint64_t exact, bool edited);
 

@@ -16,8 +16,10 @@ double tolerance_for(const at::Tensor& tensor, const Options& options) {
   return tensor.element_size() < 4 || (options.fast_cuda && tensor.is_cuda()) ? 2e-2 : 1e-4;
 }
 
-void compare(const c10::IValue& got, const c10::IValue& want, const Options& options,
-             const std::string& what) {
+}  // namespace
+
+void verify_value(const c10::IValue& got, const c10::IValue& want, const Options& options,
+                  const std::string& what) {
   if (ir::same_constant(got, want)) return;
   if (!got.isTensor() || !want.isTensor()) {
     throw VerificationError(c10::str(what, " is ", got, " in the replay and ", want, " in eager"));
@@ -41,8 +43,6 @@ void compare(const c10::IValue& got, const c10::IValue& want, const Options& opt
                                    largest(wide_a.sub(wide_b)), ", or in a NaN or infinity, where ",
                                    allowed, " is allowed"));
 }
-
-}  // namespace
 
 void check_verifiable(const trace::Tape& tape) {
   if (!tape.has(ir::kCommunicates)) return;
@@ -73,9 +73,10 @@ void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
                             eager.recipe.structure);
   }
   for (size_t i = 0; i < replayed.size(); ++i) {
-    compare(replayed[i], eager.outputs[i], options, c10::str("output ", i));
+    verify_value(replayed[i], eager.outputs[i], options, c10::str("output ", i));
   }
-  for (const auto& [got, want] : written) compare(got, want, options, "a tensor written in place");
+  for (const auto& [got, want] : written)
+    verify_value(got, want, options, "a tensor written in place");
 }
 
 }  // namespace polytrace::runtime

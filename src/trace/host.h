@@ -3,6 +3,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <string>
 
@@ -10,6 +11,9 @@ namespace polytrace::trace {
 
 class Host {
  public:
+  // Runs `work`, which needs nothing of the language's own, without the language's lock.
+  using Detach = void (*)(c10::function_ref<void()> work);
+
   virtual ~Host() = default;
 
   // The model's line that is running now, as "file.py:12".
@@ -23,6 +27,12 @@ class Host {
   virtual c10::SymNode unwrap(c10::SymNode node) { return node; }
   // Throws if the user has asked for the call to end. Called without the language's lock.
   virtual void check_interrupt() {}
+  // It may be used on any thread, and after the call.
+  virtual Detach detach() const {
+    return [](c10::function_ref<void()> work) { work(); };
+  }
+  // Whether the model's code can write to any tensor's memory without a sign.
+  virtual bool has_pointers() const { return false; }
 };
 
 }  // namespace polytrace::trace

@@ -100,13 +100,20 @@ Interception::~Interception() {
   torch::jit::setGraphExecutorOptimize(outer_optimize_);
 }
 
+c10::DispatchKeySet Interception::keys() {
+  return c10::DispatchKeySet{c10::DispatchKey::TESTING_ONLY_GenericWrapper,
+                             c10::DispatchKey::TESTING_ONLY_GenericMode};
+}
+
 bool Interception::active() { return current != nullptr; }
 bool Interception::hidden() { return pauses > 0; }
 void Interception::pause() { ++pauses; }
 void Interception::resume() { --pauses; }
 
 void Interception::abandon() {
-  if (current != nullptr) c10::impl::tls_set_dispatch_key_included(key_or_refuse(), false);
+  if (current == nullptr || !c10::impl::tls_is_dispatch_key_included(key_or_refuse())) return;
+  c10::impl::tls_set_dispatch_key_included(key_or_refuse(), false);
+  current->on_abandon();
 }
 
 }  // namespace polytrace::trace

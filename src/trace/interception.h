@@ -17,6 +17,8 @@ class Interceptor {
   virtual void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) = 0;
   // A tensor's value is read where PyTorch hides operations, as in `torch.tensor([t, t])`.
   virtual void on_hidden_read() = 0;
+  // The run goes on, and nothing more is seen.
+  virtual void on_abandon() {}
   // The run is over, and nothing more is seen.
   virtual void on_end() noexcept {}
 };
@@ -30,6 +32,8 @@ class Interception {
 
   // Throws Refused if this thread's operations cannot be seen.
   static void check_possible();
+  // Those of which one is borrowed.
+  static c10::DispatchKeySet keys();
   // Whether this thread is being watched or generalized.
   static bool active();
   // Whether what this thread runs now is hidden: part of an operation, or paused.

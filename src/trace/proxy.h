@@ -1,9 +1,13 @@
-// A tensor with symbolic sizes and no data, standing in for one value of a tape.
+// A tensor with symbolic sizes, in the place of one value of a tape. It has no data, unless it
+// carries a real tensor, and then it is an ordinary one for other threads and after its pass.
 #pragma once
 
 #include <c10/core/TensorImpl.h>
 
+#include <atomic>
+#include <functional>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "rules/shape_rules.h"
@@ -32,12 +36,22 @@ struct MetadataReads {
   std::vector<LayoutRead> layout_reads;
   bool read_strides = false;
 
+  // Of proxies with data.
+  std::vector<WeakTensor> carriers;
+  std::function<void()> on_data_read;
+  std::thread::id thread = std::this_thread::get_id();
+  std::atomic<bool> left_the_thread = false;
+
   void pin_everything() const;
 };
 
 class Proxy final : public c10::TensorImpl {
  public:
-  Proxy(ValueId id, const Metadata& metadata, Shape shape, std::shared_ptr<MetadataReads> reads);
+  // `real` may be undefined.
+  static at::Tensor make(ValueId id, const Metadata& metadata, Shape shape,
+                         const std::shared_ptr<MetadataReads>& reads, const at::Tensor& real);
+  Proxy(ValueId id, const Metadata& metadata, Shape shape, std::shared_ptr<MetadataReads> reads,
+        at::Tensor real);
 
   // Null for an ordinary tensor.
   static Proxy* of(const at::Tensor& tensor);
@@ -52,6 +66,13 @@ class Proxy final : public c10::TensorImpl {
   bool is_alias() const { return is_alias_; }
   // Follows an operation that reshapes it in place.
   void become(ValueId id, const Metadata& metadata, Shape shape);
+  const at::Tensor& real() const { return real_; }
+  // Makes it an ordinary tensor over the real one's memory.
+  void settle();
+
+  bool has_storage() const override;
+  const c10::Storage& storage() const override;
+  void release_resources() override;
 
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
                                                          bool allow_change) const override;
@@ -73,6 +94,9 @@ class Proxy final : public c10::TensorImpl {
   bool is_strides_like_custom(c10::MemoryFormat format) const override;
   c10::SymBool sym_is_non_overlapping_and_dense_custom() const override;
 
+  // Whether the one who asks is the model's code, during the pass.
+  bool is_watched() const;
+  void note_data_read() const;
   guards::Expr element_count() const;
   bool read_layout(LayoutRead::Question question, c10::MemoryFormat format) const;
 
@@ -80,6 +104,7 @@ class Proxy final : public c10::TensorImpl {
   Metadata metadata_;
   Shape shape_;
   std::shared_ptr<MetadataReads> reads_;
+  at::Tensor real_;
   bool is_alias_ = false;
   mutable std::vector<c10::SymInt> sym_sizes_;  // made on first use: most are never asked for
 };

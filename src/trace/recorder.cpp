@@ -15,22 +15,6 @@ constexpr size_t kMostNodes = 1'000'000;
 constexpr size_t kBytesBetweenSweeps = size_t{1} << 20;
 constexpr size_t kBytesBetweenTrims = size_t{256} << 20;
 
-bool is_plain_constant(const c10::IValue& value) {
-  if (value.isList()) return std::ranges::all_of(value.toListRef(), is_plain_constant);
-  return value.isNone() || value.isInt() || value.isDouble() || value.isBool() ||
-         value.isComplexDouble() || value.isString() || value.isDevice();
-}
-
-Kind kind_of_tensors(const c10::IValue& value) {
-  if (value.isTensor()) return Kind::Value;
-  return value.isTensorList() ? Kind::ValueList : Kind::OptionalValueList;
-}
-
-bool holds_tensors(const c10::IValue& value) {
-  if (value.isTensor()) return value.toTensor().defined() && !is_wrapped_number(value);
-  return value.isTensorList() || value.isOptionalTensorList();
-}
-
 void forget_dead(auto& references, auto& by_address) {
   std::erase_if(references, [&](const auto& reference) {
     if (!reference.expired()) return false;
@@ -60,17 +44,22 @@ void Recorder::unless_refused(Step&& step) {
 }
 
 void Recorder::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  record(op, stack, [&] { op.callBoxed(stack); });
+}
+
+void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                      c10::function_ref<void()> perform) {
   const size_t base = stack.size() - op.schema().arguments().size();
   unless_refused([&] { follow_weight_casts(); });
   tidy_heap();
   if (announces_data_assignment(op)) {
     unless_refused([&] { expect_assignment(stack[base].toTensor(), stack[base + 1].toTensor()); });
-    return op.callBoxed(stack);
+    return perform();
   }
   Node node{op};
   unless_refused([&] { node = begin_node(op, std::span(stack).subspan(base)); });
   try {
-    op.callBoxed(stack);
+    perform();
   } catch (...) {
     unless_refused([&] {
       if (node.has_effect()) {
@@ -123,7 +112,7 @@ void Recorder::tidy_heap() {
 #endif
 }
 
-Tape Recorder::finish(std::span<const c10::IValue> outputs) {
+Tape& Recorder::finish(std::span<const c10::IValue> outputs) {
   if (refusal_) throw Refused(*refusal_);
   if (const Modes now = Modes::current(); now != tape_.modes[0]) {
     throw Refused(Reason::ChangesState, "it leaves " + now.difference_from(tape_.modes[0]));
@@ -134,7 +123,7 @@ Tape Recorder::finish(std::span<const c10::IValue> outputs) {
   if (tape_.reshapes_in_place && std::ranges::any_of(tape_.nodes, &Node::implicit)) {
     throw Refused(Reason::UnsupportedOperation, "`.data` is mixed with reshaping in place");
   }
-  return std::move(tape_);
+  return tape_;
 }
 
 Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
@@ -142,7 +131,7 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
     throw Refused(Reason::UnsupportedOperation, c10::str("more than ", kMostNodes, " operations"));
   }
   Node node{op};
-  node.modes = current_modes();
+  node.modes = tape_.index_of(Modes::current());
   const std::string& name = op.operator_name().name;
   if (name == "aten::lift_fresh" && !value_of_.count(arguments[0].unsafeToTensorImpl())) {
     const at::Tensor& literal = arguments[0].toTensor();
@@ -191,13 +180,6 @@ void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
 }
 
 Argument Recorder::tape_argument(const c10::IValue& argument) {
-  if (holds_tensors(argument)) {
-    Argument taped{kind_of_tensors(argument)};
-    for (const at::Tensor& tensor : tensors_in(argument)) {
-      taped.values.push_back(tensor.defined() ? resolve(tensor) : kNoValue);
-    }
-    return taped;
-  }
   if (argument.isGenerator()) {
     const auto& generators = inputs_.generators;
     const auto found = std::ranges::find(generators, argument.toGenerator());
@@ -205,10 +187,10 @@ Argument Recorder::tape_argument(const c10::IValue& argument) {
     if (!host_.may_hold(argument.toGenerator())) {
       throw Refused(Reason::UnguardableState, "a generator made during the call");
     }
-  } else if (!argument.isTensor() && !is_plain_constant(argument)) {
+  } else if (!argument.isTensor() && !holds_tensors(argument) && !is_plain_constant(argument)) {
     throw Refused(Reason::UnsupportedOperation, "it takes a " + argument.tagKind());
   }
-  return Argument::of_constant(argument.isList() ? argument.toList().copy() : argument);
+  return Argument::of(argument, [&](const at::Tensor& tensor) { return resolve(tensor); });
 }
 
 Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
@@ -220,34 +202,29 @@ Argument Recorder::tape_result(const Node& node, const c10::IValue& result) {
     }
     return Argument::of_constant(result);
   }
-  Argument taped{kind_of_tensors(result)};
-  for (const at::Tensor& tensor : tensors_in(result)) {
-    if (!tensor.defined()) {
-      taped.values.push_back(kNoValue);
-      continue;
-    }
-    if (c10::GradMode::is_enabled() && tensor.requires_grad()) {
-      throw Refused(Reason::NeedsGradients,
-                    "call the model under torch.no_grad() or torch.inference_mode() "
-                    "(in C++, torch::NoGradGuard)");
-    }
-    const auto known = value_of_.find(tensor.unsafeGetTensorImpl());
-    const bool is_known = known != value_of_.end();
-    // A transposition counts even at sizes where it changes nothing.
-    if (is_known && !node.op.hasTag(at::Tag::inplace_view) &&
-        tape_.values[known->second].describes(tensor) &&
-        offsets_[known->second] == tensor.storage_offset() &&
-        storage_of_.count(tensor.storage().unsafeGetStorageImpl())) {
-      taped.values.push_back(known->second);
-    } else {
-      if (is_known && tape_.values[known->second].origin != Origin::Result) {
-        throw Refused(Reason::UnsupportedOperation, "it reshapes an argument or a weight in place");
-      }
-      tape_.reshapes_in_place |= is_known;
-      taped.values.push_back(add_value(tensor, Origin::Result));
-    }
+  return Argument::of(result, [&](const at::Tensor& tensor) { return tape_result(node, tensor); });
+}
+
+ValueId Recorder::tape_result(const Node& node, const at::Tensor& tensor) {
+  if (c10::GradMode::is_enabled() && tensor.requires_grad()) {
+    throw Refused(Reason::NeedsGradients,
+                  "call the model under torch.no_grad() or torch.inference_mode() "
+                  "(in C++, torch::NoGradGuard)");
   }
-  return taped;
+  const auto known = value_of_.find(tensor.unsafeGetTensorImpl());
+  const bool is_known = known != value_of_.end();
+  // A transposition counts even at sizes where it changes nothing.
+  if (is_known && !node.op.hasTag(at::Tag::inplace_view) &&
+      tape_.values[known->second].describes(tensor) &&
+      offsets_[known->second] == tensor.storage_offset() &&
+      storage_of_.count(tensor.storage().unsafeGetStorageImpl())) {
+    return known->second;
+  }
+  if (is_known && tape_.values[known->second].origin != Origin::Result) {
+    throw Refused(Reason::UnsupportedOperation, "it reshapes an argument or a weight in place");
+  }
+  tape_.reshapes_in_place |= is_known;
+  return add_value(tensor, Origin::Result);
 }
 
 ValueId Recorder::resolve(const at::Tensor& tensor) {
@@ -293,7 +270,7 @@ ValueId Recorder::add_alias(ValueId source, const at::Tensor& alias) {
   static const auto detach = c10::Dispatcher::singleton().findSchemaOrThrow("aten::detach", "");
   Node node{detach, {Argument::of_value(source)}};
   node.results.push_back(Argument::of_value(add_value(alias, Origin::Result)));
-  node.modes = current_modes();
+  node.modes = tape_.index_of(Modes::current());
   node.traits = traits_of(tape_, node);
   node.implicit = true;
   tape_.nodes.push_back(std::move(node));
@@ -306,7 +283,8 @@ ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
   const auto [storage, is_new] = storage_of_.emplace(tensor.storage().unsafeGetStorageImpl(), id);
   note_device(tensor.device());
   if (is_new) storages_.push_back(tensor.storage().getWeakStorageImpl());
-  if (is_new && origin == Origin::Result && tensor.is_cpu()) bytes_made_ += tensor.nbytes();
+  if (is_new && origin == Origin::Result && tensor.is_cpu() && tensor.storage().data() != nullptr)
+    bytes_made_ += tensor.nbytes();
   tape_.values.push_back({Metadata::of(tensor), origin, storage->second, {}});
   is_mask_.push_back((origin == Origin::Result || (origin == Origin::Input && tensor.dim() > 1)) &&
                      c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true));
@@ -314,13 +292,6 @@ ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
   tensors_.emplace_back(tensor.getIntrusivePtr());
   value_of_[tensor.unsafeGetTensorImpl()] = id;
   return id;
-}
-
-uint16_t Recorder::current_modes() {
-  const Modes now = Modes::current();
-  const auto index = std::ranges::find(tape_.modes, now) - tape_.modes.begin();
-  if (index == std::ssize(tape_.modes)) tape_.modes.push_back(now);
-  return static_cast<uint16_t>(index);
 }
 
 // A replay has only the copy, so the owner must neither change the memory nor see it change.

@@ -21,11 +21,16 @@ class Recorder final : public Interceptor {
   void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
   void on_hidden_read() override;
   void on_end() noexcept override;
+  // Tapes an operation that `perform` carries out in its own way.
+  void record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+              c10::function_ref<void()> perform);
 
   // The first thing that made the run unfit for replay.
   const std::optional<Refusal>& refusal() const { return refusal_; }
+  // As far as the run has come.
+  Tape& tape() { return tape_; }
   // `outputs` are the tensors and numbers in the model's result. Throws Refused.
-  Tape finish(std::span<const c10::IValue> outputs);
+  Tape& finish(std::span<const c10::IValue> outputs);
 
  private:
   // A literal that lives in someone else's memory, such as a NumPy array's.
@@ -42,6 +47,7 @@ class Recorder final : public Interceptor {
   void follow_attention_order(const Node& node);
   Argument tape_argument(const c10::IValue& argument);
   Argument tape_result(const Node& node, const c10::IValue& result);
+  ValueId tape_result(const Node& node, const at::Tensor& tensor);
   ValueId resolve(const at::Tensor& tensor);
   ValueId resolve_alias(const at::Tensor& tensor, ValueId storage);
   ValueId add_value(const at::Tensor& tensor, Value::Origin origin);
@@ -52,7 +58,6 @@ class Recorder final : public Interceptor {
   void check_casts_unwritten(const Node& node) const;
   void close_weight_casts();
   void tidy_heap();
-  uint16_t current_modes();
   void check_borrowed(ValueId id, bool escapes) const;
 
   const Inputs& inputs_;

@@ -17,11 +17,15 @@ class SymbolicNumber final : public c10::SymNodeImpl {
       : expr_(std::move(expr)), guards_(std::move(guards)) {}
 
   const Expr& expr() const { return expr_; }
+  guards::Number value() const { return guards_->peek(expr_); }
 
   bool is_int() override { return expr_.type() == Type::Int; }
   bool is_bool() override { return expr_.type() == Type::Bool; }
   bool is_float() override { return expr_.type() == Type::Float; }
   bool has_hint() override { return true; }
+  std::optional<int64_t> constant_int() override {
+    return guards_->is_over && is_int() ? std::optional(int_()) : std::nullopt;
+  }
 
   SymNode add(const SymNode& other) override { return wrap(expr_ + of(other)); }
   SymNode sub(const SymNode& other) override { return wrap(expr_ - of(other)); }
@@ -54,21 +58,28 @@ class SymbolicNumber final : public c10::SymNodeImpl {
   SymNode wrap_float(double number) override { return wrap(Expr::constant(number)); }
   SymNode wrap_bool(bool number) override { return wrap(Expr::constant(number)); }
 
-  int64_t int_() override { return std::get<int64_t>(guards_->pin(expr_)); }
-  bool bool_() override {
-    return guards_->decide(is_bool() ? expr_ : Expr::make(Op::Ne, {expr_, 0}));
-  }
+  int64_t int_() override { return std::get<int64_t>(pin()); }
+  bool bool_() override { return decide(is_bool() ? expr_ : Expr::make(Op::Ne, {expr_, 0})); }
   int64_t guard_int(const char* /*file*/, int64_t /*line*/) override { return int_(); }
   bool guard_bool(const char* /*file*/, int64_t /*line*/) override { return bool_(); }
   double guard_float(const char* /*file*/, int64_t /*line*/) override {
-    return std::get<double>(guards_->pin(expr_));
+    return std::get<double>(pin());
   }
 
   // Formatting is a way to look at a size, so it pins it and gives what a plain int would.
-  std::string str() override { return guards::to_string(Expr::constant(guards_->pin(expr_)), {}); }
+  std::string str() override { return guards::to_string(Expr::constant(pin()), {}); }
 
  private:
-  static Expr of(const SymNode& node) {
+  guards::Number pin() const { return guards_->is_over ? value() : guards_->pin(expr_); }
+
+  bool decide(const Expr& condition) const {
+    return guards_->is_over ? std::get<bool>(guards_->peek(condition)) : guards_->decide(condition);
+  }
+
+  Expr of(const SymNode& node) const {
+    // The model may have kept a number from another call, whose symbols had other values.
+    const auto* other = dynamic_cast<const SymbolicNumber*>(node.get());
+    if (other != nullptr && other->guards_ != guards_) return Expr::constant(other->pin());
     auto expr = expression_of(*node);
     TORCH_CHECK(expr, "polytrace's sizes cannot be mixed with other symbolic numbers");
     return *std::move(expr);
@@ -92,7 +103,14 @@ class SymbolicNumber final : public c10::SymNodeImpl {
   // The model would raise at a size that makes the divisor zero, whether or not the result is used.
   SymNode divide(Op op, const SymNode& other) const {
     const Expr divisor = of(other);
-    TORCH_CHECK(guards_->decide(Expr::make(Op::Ne, {divisor, 0})), "division by zero");
+    TORCH_CHECK(decide(Expr::make(Op::Ne, {divisor, 0})), "symbolic division by zero");
+    // C++ rounds a negative quotient in its own way.
+    if (guards_->has_data && op != Op::TrueDiv &&
+        !(decide(guards::le(0, expr_)) && decide(guards::le(0, divisor)))) {
+      const c10::SymInt a = std::get<int64_t>(pin());
+      const c10::SymInt b = other->guard_int(__FILE__, __LINE__);
+      return wrap((op == Op::Mod ? a % b : a / b).expect_int());
+    }
     return make(op, {expr_, divisor});
   }
 
@@ -105,6 +123,11 @@ class SymbolicNumber final : public c10::SymNodeImpl {
 c10::SymInt to_sym_int(const Expr& size, const SharedGuards& guards) {
   if (const auto constant = size.as_int()) return *constant;
   return c10::SymInt(SymNode(c10::make_intrusive<SymbolicNumber>(size, guards)));
+}
+
+std::optional<guards::Number> peek(c10::SymNodeImpl& node) {
+  const auto* ours = dynamic_cast<SymbolicNumber*>(&node);
+  return ours == nullptr ? std::nullopt : std::optional(ours->value());
 }
 
 std::optional<Expr> expression_of(c10::SymNodeImpl& node) {

@@ -4,6 +4,7 @@
 #include <c10/core/SymInt.h>
 #include <c10/core/SymNodeImpl.h>
 
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -11,13 +12,22 @@
 
 namespace polytrace::trace {
 
+struct PassGuards : guards::GuardSet {
+  using GuardSet::GuardSet;
+
+  bool has_data = false;              // the pass is a real call of C++ code
+  std::atomic<bool> is_over = false;  // and its numbers are plain ones from now on
+};
+
 // Shared, because the model may keep a size after the pass has ended.
-using SharedGuards = std::shared_ptr<guards::GuardSet>;
+using SharedGuards = std::shared_ptr<PassGuards>;
 
 // A plain int if `size` is constant.
 c10::SymInt to_sym_int(const guards::Expr& size, const SharedGuards& guards);
 
 // Empty for a node that is someone else's.
 std::optional<guards::Expr> expression_of(c10::SymNodeImpl& node);
+// Its value in its own pass. Adds no guard.
+std::optional<guards::Number> peek(c10::SymNodeImpl& node);
 
 }  // namespace polytrace::trace

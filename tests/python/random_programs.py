@@ -10,8 +10,10 @@ import functools
 import itertools
 import multiprocessing
 import random
+import re
 import string
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -127,7 +129,22 @@ WRITES = [
     "{a}[:, -1].normal_()",
     "torch.mul({b}, 0.5, out={a})",
 ]
+# What a followed call cannot put off. `e` is the operand that was about to be used.
+SIDE_EXITS = [
+    "float(e.sum())",
+    "e.data_ptr()",
+    "os.getpid()",
+    "torch.rot90(e)",
+    "e.nonzero()",
+    "setattr(e, 'data', e.data)",
+    "x.mul_(-1)",
+    "e.mul_(-1).rot90()",
+    "e[..., 9999]",
+    "e @ torch.ones(9999, 1)",
+    "forgive(lambda: torch.cat([e, torch.ones(3)]))",
+]
 SOURCE = """\
+import os
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -148,7 +165,15 @@ def attend(*operands, **options):
     heads = [x.unflatten(2, (2 - C % 2, -1)).transpose(1, 2) for x in operands]
     return F.scaled_dot_product_attention(*heads, **options).transpose(1, 2).flatten(2)
 
+def forgive(attempt):
+    try:
+        attempt()
+    except RuntimeError:
+        pass
+
 class Model(nn.Module):
+    exits = False
+
     def __init__(self):
         super().__init__(){layers}
 
@@ -244,7 +269,21 @@ def draw_calls(rng, channels, may_be_large):
     return [*calls, dataclasses.replace(calls[0], seed=rng.getrandbits(32))]
 
 
-def generate(seed):
+def with_side_exit(rng, statements):
+    """Before a random operation, the program does something else if the model's `exits` is set."""
+    uses = [
+        (index, use)
+        for index, statement in enumerate(statements)
+        for use in re.finditer(r"(?<!^)\b(x|y|v\d+)\b(?! =)", statement)
+    ]
+    index, use = rng.choice(uses)
+    line = statements[index]
+    turning = f"{line[: use.start()]}turn({use[0]}){line[use.end() :]}"
+    turn = f"turn = lambda e: (self.exits and [{rng.choice(SIDE_EXITS)}], e)[1]"
+    return [turn, *statements[:index], turning, *statements[index + 1 :]]
+
+
+def generate(seed, returns_all=False, side_exit=False):
     rng = random.Random(seed)
     channels = rng.choice([1, 3, 8, 16, 16, 32])
     layers, statements = [], []
@@ -280,7 +319,9 @@ def generate(seed):
             resizings += kind is OTHER_SIZE
         statements.append(text)
     results = [list(size_of)[-1], *rng.choices(list(size_of), k=rng.choice([0, 0, 1, 2]))]
-    statements.append(f"return [{', '.join(results)}]")
+    statements.append(f"return [{', '.join(size_of if returns_all else results)}]")
+    if side_exit:
+        statements = with_side_exit(random.Random(seed), statements)
 
     def block(lines):
         return "".join(f"\n        {line}" for line in lines)
@@ -428,28 +469,82 @@ def check(seed, device="cpu", tolerance=2e-5, wrap=polytrace.wrap, **options):
     return polytrace.stats(wrapped)
 
 
+def followed_calls(model):
+    found = re.search(r"calls followed: (\d+)", polytrace.explain(model))
+    return int(found[1]) if found else 0
+
+
+def nudged(call, rng):
+    """The same layouts at other sizes, a side of 1 among them now and then."""
+    sizes = (rng.choice([1, 2, 3]), call.sizes[1], *(rng.choice([1, 2, 4, 7, 9]) for _ in "hw"))
+
+    def strides_like(old):
+        strides, stride = [0] * 4, 1
+        for dim in sorted(range(4), key=lambda dim: (old[dim], -dim)):
+            strides[dim] = stride if old[dim] else 0
+            stride *= sizes[dim] if old[dim] else 1
+        return tuple(strides)
+
+    strides = tuple(map(strides_like, call.strides))
+    offsets = (0, 0 if call.one_object else span(sizes, strides[0]))
+    return dataclasses.replace(call, sizes=sizes, strides=strides, offsets=offsets, repeats=False)
+
+
+@torch.no_grad()
+def check_following(seed, side_exit, tolerance=2e-5):
+    """Makes first calls at many sizes, and returns how many were followed.
+
+    Without `side_exit` every value is returned, so that each predicted size, stride and alias is
+    held against the real one.
+    """
+    program, rng = generate(seed, not side_exit, side_exit), random.Random(seed)
+    plain, followed = program.build(), 0
+    with tempfile.TemporaryDirectory() as cache_dir:
+        for index in range(12):
+            call = nudged(program.calls[index // 6 * 4], rng)
+            plain.exits = side_exit and index % 6 >= 3
+            # A new wrapper has no refusal to remember.
+            wrapped = polytrace.wrap(copy.deepcopy(plain), cache_dir=cache_dir)
+            try:
+                compare(plain, wrapped, call, "cpu", tolerance)
+            except Exception as error:
+                raise AssertionError(f"{program}\nCall {index}, {call}:\n{error}") from error
+            if plain.exits == side_exit:
+                followed += followed_calls(wrapped)
+    return followed
+
+
+def check_all(seed):
+    followed = check_following(seed, side_exit=False) + check_following(seed, side_exit=True)
+    return check(seed).replays, followed
+
+
 def main():
     parser = argparse.ArgumentParser(description="Holds random programs against eager.")
     parser.add_argument("seconds", type=float, help="0 checks only the first program")
     parser.add_argument("--seed", type=int, default=random.getrandbits(32), help="the first")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    end, replays = time.monotonic() + arguments.seconds, 0
+    end, replays, followed = time.monotonic() + arguments.seconds, 0, 0
     # In a process of their own, so that a crash or a hang can be reported too.
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
     for count in itertools.count(1):
         seed = arguments.seed + count - 1
         try:
-            replays += worker.submit(check, seed).result(timeout=120).replays
+            counts = worker.submit(check_all, seed).result(timeout=120)
         except Exception as error:
             for child in multiprocessing.active_children():
                 child.kill()
             report = error if isinstance(error, AssertionError) else f"{generate(seed)}\n{error!r}"
             again = f"{sys.executable} {sys.argv[0]} 0 --seed {seed}"
             raise SystemExit(f"{report}\n\nTo repeat it: {again}") from None
+        replays, followed = replays + counts[0], followed + counts[1]
         if time.monotonic() >= end:
             break
-    print(f"{count} programs from seed {arguments.seed} gave eager's results in {replays} replays")
+    print(
+        f"{count} programs from seed {arguments.seed} gave eager's results in {replays} replays "
+        f"and {followed} followed first calls"
+    )
 
 
 if __name__ == "__main__":

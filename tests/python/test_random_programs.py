@@ -24,6 +24,14 @@ def test_programs_give_eager_s_results(group):
     assert replays >= 4 * len(seeds)
 
 
+@pytest.mark.parametrize("side_exit", [False, True])
+@pytest.mark.parametrize("group", range(3))
+def test_followed_programs_give_eager_s_results(group, side_exit):
+    seeds = range(group * SEEDS_IN_A_GROUP, (group + 1) * SEEDS_IN_A_GROUP)
+    followed = sum(random_programs.check_following(seed, side_exit) for seed in seeds)
+    assert followed >= len(seeds)
+
+
 def test_a_seed_names_one_program():
     assert random_programs.generate(5) == random_programs.generate(5) != random_programs.generate(6)
 

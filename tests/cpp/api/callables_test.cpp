@@ -20,12 +20,13 @@ TEST_F(Callables, AFunctionIsRecordedOnceForAllSizes) {
   EXPECT_TRUE(counted(fast, {.replays = 2, .recordings = 1}));
 }
 
-TEST_F(Callables, AReplayRunsNoneOfTheModel) {
+TEST_F(Callables, AReplayWithAKeyRunsNoneOfTheModel) {
   int runs = 0;
-  const auto fast = wrap([&](const Tensor& x) {
+  const auto model = [&](const Tensor& x) {
     ++runs;
     return x.relu();
-  });
+  };
+  const auto fast = wrap(model, {.key = [] { return ""; }});
   fast(image());
   const int runs_to_record = runs;
   const Tensor x = image(3, 4);
@@ -98,7 +99,7 @@ TEST_F(Callables, AScriptedModuleFollowsItsBranchAndItsAttributes) {
 TEST_F(Callables, APlainSizePinsThatSideAlone) {
   const int line = __LINE__ + 1;
   const auto model = [](const Tensor& x) { return x / x.size(2); };
-  const auto fast = wrap(model);
+  const auto fast = wrap(model, {.key = [] { return ""; }});
   for (const Tensor& x : {image(8, 8), image(8, 5), image(9, 8), image(9, 3)}) {
     EXPECT_TRUE(matches(fast(x), model(x)));
   }
@@ -113,7 +114,7 @@ TEST_F(Callables, OtherArgumentsChooseThePath) {
     const Tensor y = (mode == "sin" ? x.sin() : x.cos()).pow(power) * gain;
     return (negate ? -y : y) + bias.value_or(x);
   };
-  const auto fast = wrap(model);
+  const auto fast = wrap(model, {.key = [] { return ""; }});
   const Tensor x = image();
   const std::optional<Tensor> none, bias = image();
   const auto check = [&](const auto&... arguments) {

@@ -42,7 +42,7 @@ TEST_F(UNetSizes, EveryLatentFrom8To23) {
     for (int64_t width = 8; width <= 23; ++width) check(height, width);
   }
   // Both sides divisible, the height alone, and not the height. The last two share a graph.
-  EXPECT_TRUE(counted(fast, {.replays = 2 * 256 - 3, .confirmations = 1, .recordings = 2}));
+  EXPECT_TRUE(counted(fast, {.replays = 2 * 256 - 2, .recordings = 2}));
   EXPECT_EQ(fast.stats().graphs, 2);
 }
 

@@ -32,8 +32,8 @@ TEST_F(Settings, StrictThrowsInPlaceOfFallingBack) {
               ::testing::ThrowsMessage<FallbackError>(HasSubstr("reads a tensor's values")));
 }
 
-TEST_F(Settings, VerifyCatchesAMemberThatChangedUnseen) {
-  const auto fast = wrap(probe, {.verify = true});
+TEST_F(Settings, VerifyCatchesAMemberThatTheKeyLeavesOut) {
+  const auto fast = wrap(probe, {.verify = true, .key = [] { return ""; }});
   expect_like_eager(fast, probe);
   probe->gain = 3;
   EXPECT_THROW(fast(image()), VerificationError);

@@ -36,7 +36,7 @@ TEST_F(ModuleChanges, WeightsGivenOtherStorage) {
 TEST_F(ModuleChanges, AReplacedChildNeedsNoRecording) {
   probe->conv = probe->replace_module("conv", small_convolution());
   expect_like_eager(fast, probe);
-  EXPECT_TRUE(counted(fast, {.replays = 2, .confirmations = 1, .recordings = 1}));
+  EXPECT_TRUE(counted(fast, {.replays = 3, .recordings = 1}));
 }
 
 TEST_F(ModuleChanges, ANewlyRegisteredBuffer) {

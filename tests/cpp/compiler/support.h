@@ -30,7 +30,7 @@ inline ir::Program tape_of(const Model& model, const Tensor& input) {
     const trace::Interception interception(recorder);
     output = model(input);
   }
-  return recorder.finish({&output, 1});
+  return std::move(recorder.finish({&output, 1}));
 }
 
 // An operator of someone else's, which hands back a copy.

@@ -1,0 +1,66 @@
+#include "runtime/plans.h"
+
+#include <algorithm>
+
+#include "graph/hasher.h"
+
+namespace polytrace::runtime {
+namespace {
+
+uint64_t hash_of_sizes(const ir::Program& program) {
+  graph::Hasher hasher;
+  for (const ir::Value& value : program.values) hasher.add(value.element_count());
+  return hasher.digest();
+}
+
+bool is_identical(const ir::Program& a, const ir::Program& b) {
+  const auto same_value = [](const ir::Value& x, const ir::Value& y) {
+    return static_cast<const ir::Metadata&>(x) == y && x.storage == y.storage;
+  };
+  return a.modes == b.modes && std::ranges::equal(a.values, b.values, same_value) &&
+         same_program(a, b);
+}
+
+// Such as a weight or a generator, which must not outlive the state that has it.
+bool holds_state(const ir::Program& program) {
+  const auto has_generator = [](const ir::Node& node) {
+    return std::ranges::any_of(node.arguments, &c10::IValue::isGenerator, &ir::Argument::constant);
+  };
+  return std::ranges::any_of(program.values, &at::Tensor::defined, &ir::Value::state) ||
+         std::ranges::any_of(program.nodes, has_generator);
+}
+
+}  // namespace
+
+std::shared_ptr<Plans::Known> Plans::find(const ir::Program& program) {
+  const uint64_t key = hash_of_sizes(program);
+  std::unique_lock lock(mutex_);
+  const auto known = known_.find(key);
+  lock.unlock();
+  return known && is_identical(known->program, program) ? known : nullptr;
+}
+
+std::shared_ptr<Plans::Known> Plans::add(const ir::Program& program) {
+  auto known = std::make_shared<Known>(program, executor.compile(program));
+  Discarded discarded;
+  const std::scoped_lock lock(mutex_);
+  known_.put(hash_of_sizes(program), known, discarded);
+  return known;
+}
+
+std::shared_ptr<const replay::Executable> Plans::for_binding(const ir::Program& tape) {
+  if (holds_state(tape)) return executor.with_capture(*executor.compile(tape));
+  const auto known = find(tape);
+  return executor.with_capture(*(known ? known : add(tape))->executable);
+}
+
+std::shared_ptr<const replay::Executable> Plans::for_segment(const ir::Program& segment,
+                                                             bool may_capture) {
+  const auto known = find(segment);
+  if (!known || !may_capture) return (known ? known : add(segment))->executable;
+  const std::scoped_lock lock(mutex_);
+  if (!known->captured) known->captured = executor.with_capture(*known->executable);
+  return known->captured;
+}
+
+}  // namespace polytrace::runtime

@@ -1,0 +1,243 @@
+"""A call that was never made before runs on the fast kernels, and its model's code runs once."""
+
+import copy
+import os
+import pickle
+import re
+import threading
+
+import numpy as np
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+
+import models
+import polytrace
+from accelerator import backend, device, everywhere  # noqa: F401
+from pairs import Net, Pair, assert_matches, picture, run_python
+from random_programs import followed_calls
+
+PRODUCTS = {"aten::addmm", "aten::mm", "aten::mkldnn_convolution", "aten::_slow_conv2d_forward"}
+
+
+def products_in(call):
+    """The result, and how many products PyTorch's own kernels computed for it."""
+    with torch.profiler.profile() as profile:
+        result = call()
+    return result, sum(event.name in PRODUCTS for event in profile.events())
+
+
+def fast_at_once(pair, use, counted_as="confirmations"):
+    before = pair.stats
+    want, eager = products_in(lambda: use(pair.plain))
+    got, left = products_in(lambda: use(pair.wrapped))
+    assert_matches(got, want)
+    assert left <= eager // 4 and eager, pair.explanation
+    assert getattr(pair.stats, counted_as) == getattr(before, counted_as) + 1, pair.explanation
+
+
+def decode(*size):
+    latent = picture(*size)
+    return lambda model: model.decode(latent).sample
+
+
+def denoise(*size, timestep=None, tokens=None, **options):
+    latent, drawn, text = models.unet_inputs(*size, **options)
+    return lambda model: model(latent, timestep or drawn, text[:, :tokens].clone()).sample
+
+
+@pytest.mark.parametrize("confirm", [True, False])
+def test_an_autoencoder_at_new_sizes(confirm):
+    pair = Pair(models.vae(), confirm=confirm)
+    pair.compare(decode(8, 8))
+    for size in [(9, 13), (16, 11), (5, 20)]:
+        fast_at_once(pair, decode(*size), "confirmations" if confirm else "replays")
+        fast_at_once(pair, decode(*size), "replays")
+
+
+def test_a_unet_at_new_sizes_batches_prompt_lengths_and_numbers():
+    pair = Pair(models.unet())
+    for use in [denoise(16, 16), denoise(17, 17), denoise(8, 8, timestep=999.0)]:
+        pair.compare(use)
+    for size in [(20, 12), (15, 17), (17, 15), (21, 22), (16, 18)]:
+        fast_at_once(pair, denoise(*size))
+    fast_at_once(pair, denoise(16, 16, batch=3))
+    fast_at_once(pair, denoise(16, 16, tokens=3))
+    for timestep in range(1, 12):
+        fast_at_once(pair, denoise(8, 8, timestep=timestep + 0.5))
+
+
+def test_a_fresh_adapter():
+    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules=["to_q", "to_v"])
+    pair = Pair(models.unet())
+    pair.edit(lambda model: model.add_adapter(config, "first"))
+    pair.compare(denoise(8, 8))
+    pair.edit(lambda model: (model.delete_adapters("first"), model.add_adapter(config, "second")))
+    fast_at_once(pair, denoise(8, 8))
+
+
+def test_the_first_call_after_a_restart():
+    run_python("""
+        import models, polytrace, torch
+        with torch.no_grad():
+            polytrace.wrap(models.vae()).decode(torch.randn(1, 4, 8, 8))
+    """)
+    pair = Pair(models.vae())
+    fast_at_once(pair, decode(11, 9))
+    assert pair.stats.disk_hits == 1
+
+
+def test_pinned_sizes_are_followed_however_many_there_are():
+    pair = Pair(Net(lambda self, x: self.conv(x) * len(f"{x.shape[2]}")))
+    for height in range(2, 60):
+        pair.compare(lambda model, height=height: model(picture(height)))
+    assert followed_calls(pair.wrapped) == 57 and pair.stats.fallbacks == 0
+
+
+def test_a_first_call_and_an_exact_one_are_eagers_own():
+    for options, sizes in [({}, [8]), ({"exact": True}, [8, 9])]:
+        pair = Pair(models.vae(), tolerance=0, cache_dir=False, **options)
+        for size in sizes:
+            pair.compare(decode(size, size))
+        assert followed_calls(pair.wrapped) == 0
+
+
+def taking_a_turn(turn, **attributes):
+    """A model that has been seen without its turn, and takes it at the next call."""
+
+    def rest(self, x, turns):
+        y = self.conv(x.relu())
+        if turns:
+            y = turn(self, x, y)
+        return self.conv(y) + x
+
+    pair = Pair(Net(rest, **attributes))
+    pair.compare(lambda model: model(picture(), 0))
+    pair.compare(lambda model: model(picture(9, 7), 1))
+    assert followed_calls(pair.wrapped) == 1, pair.explanation
+    return pair
+
+
+def test_a_side_effect_happens_once():
+    read, write = os.pipe()
+    taking_a_turn(lambda self, x, y: y * os.write(write, b".") * float(y.max()))
+    assert os.read(read, 100) == b".."
+
+
+def caught(self, x, y):
+    try:
+        return y + torch.ones(1000)
+    except RuntimeError:
+        return y * 2
+
+
+def reusing_an_array(self, x, y):
+    array = np.ones(1, np.float32)
+    factor = torch.from_numpy(array)
+    for _ in range(3):
+        y = y * factor
+        array += 1
+    return y
+
+
+def reseeding(self, x, y):
+    y = y + torch.randn_like(y)
+    torch.manual_seed(5)
+    return y * torch.rand_like(y)
+
+
+def on_another_thread(self, x, y):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(y.sin()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def with_gradients(self, x, y):
+    with torch.enable_grad():
+        y = y.detach().requires_grad_()
+        return torch.autograd.grad(self.conv(y).square().sum(), y)[0]
+
+
+def swapping_data(self, x, y):
+    self.conv.weight.data = self.conv.weight.data * 2
+    y.data = y.data.flip(2)
+    return y
+
+
+TURNS = {
+    "unknown operation": lambda self, x, y: y.rot90(2, (2, 3)),
+    "list": lambda self, x, y: y * y.tolist()[0][0][0][0],
+    "numpy": lambda self, x, y: torch.from_numpy(y.numpy() * 2),
+    "text": lambda self, x, y: y * len(repr(y.shape) + repr(y)[:7]),
+    "literal": lambda self, x, y: y * torch.tensor([y[0, 0, 0, 0], y.sum()])[0],
+    "copies": lambda self, x, y: copy.deepcopy(y) + pickle.loads(pickle.dumps(y)),
+    "mask": lambda self, x, y: y + y[y > -1e9].mean(),
+    "write to a weight": lambda self, x, y: y + self.conv.bias.add_(1).sum(),
+    "write to an operand": lambda self, x, y: y + x.mul_(2),
+    "write through a view": lambda self, x, y: (y[:, 0].data.zero_(), y)[1],
+    "reshaped in place": lambda self, x, y: y.unsqueeze_(0).squeeze_(0),
+    "vmap": lambda self, x, y: torch.vmap(torch.sin)(y),
+    "caught error": caught,
+    "reused array": reusing_an_array,
+    "seed": reseeding,
+    "thread": on_another_thread,
+    "gradients": with_gradients,
+    "data": swapping_data,
+}
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_a_call_that_leaves_the_graph(name):
+    taking_a_turn(TURNS[name])
+
+
+def test_a_tensor_that_escapes_is_an_ordinary_one():
+    pair = taking_a_turn(lambda self, x, y: self.kept.extend([y, y.mT[1:]]) or y, kept=[])
+    assert_matches(pair.wrapped.kept, pair.plain.kept)
+    whole, part = pair.wrapped.kept
+    assert whole.untyped_storage().data_ptr() == part.untyped_storage().data_ptr()
+
+
+def test_an_error_is_eagers_and_what_was_kept_before_it_is_right():
+    def rest(self, x, kept):
+        kept.append(self.conv(x))
+        return F.pad(kept[0], (7, 7, 0, 0), mode="reflect")
+
+    pair = Pair(Net(rest))
+    pair.compare(lambda model: model(picture(), []))
+    x, ours, theirs = picture(8, 5), [], []
+    with pytest.raises(RuntimeError) as eager:
+        pair.plain(x, theirs)
+    with pytest.raises(RuntimeError, match=re.escape(str(eager.value))):
+        pair.wrapped(x, ours)
+    pair.wrapped.conv.weight.zero_()
+    assert_matches(ours, theirs)
+    assert followed_calls(pair.wrapped) == 1
+
+
+def test_verify_covers_a_followed_call():
+    pair = Pair(models.vae(), tolerance=0, verify=True)
+    for size in [8, 9]:
+        pair.compare(decode(size, size))
+    assert followed_calls(pair.wrapped) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_under_other_modes(mode):
+    pair = Pair(models.unet(), tolerance=2e-2 if mode is not torch.inference_mode else 1e-4)
+    with mode():
+        for size in [16, 20]:
+            got = pair.compare(denoise(size, size))
+            assert got.is_inference() == torch.is_inference_mode_enabled()
+    assert followed_calls(pair.wrapped) == 1
+
+
+@everywhere
+def test_on_the_cuda_backend(device):  # noqa: F811
+    pair = Pair(models.vae().to(device), fast_cuda=True)
+    for size in [8, 9, 10]:
+        pair.compare(lambda vae, size=size: vae.decode(picture(size).to(device)).sample)
+    assert followed_calls(pair.wrapped) == 2 and "captured" in polytrace.explain(pair.wrapped)
