@@ -8,13 +8,16 @@ python_add_library(
   extension/arguments.cpp
   extension/bytecode.cpp
   extension/checks.cpp
+  extension/detours.cpp
   extension/engine.cpp
+  extension/function_modes.cpp
   extension/interrupts.cpp
   extension/module.cpp
   extension/objects.cpp
   extension/orphans.cpp
   extension/policy.cpp
   extension/python_call.cpp
+  extension/regions.cpp
   extension/result.cpp
   extension/size_disguise.cpp
   extension/snapshot_code.cpp
@@ -24,6 +27,7 @@ python_add_library(
   extension/torchscript.cpp
   extension/tree.cpp
   extension/watch.cpp
+  extension/weight_slots.cpp
   extension/weights.cpp)
 polytrace_unity(_C)
 target_link_libraries(_C PRIVATE polytrace "${TORCH_PYTHON_LIBRARY}")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "function_modes.h"
 #include "graph/hasher.h"
 #include "runtime/keys.h"
 #include "torch_objects.h"
@@ -23,11 +24,6 @@ void append_address(std::string& key, const void* address) {
 
 PyObject* address_of(const py::object& object) { return object.ptr(); }
 
-bool has_attributes(PyObject* tensor) {
-  PyObject** dict = _PyObject_GetDictPtr(tensor);
-  return dict != nullptr && *dict != nullptr && PyDict_GET_SIZE(*dict) != 0;
-}
-
 }  // namespace
 
 Arguments::Arguments(py::object call, const Snapshot* snapshot)
@@ -35,7 +31,8 @@ Arguments::Arguments(py::object call, const Snapshot* snapshot)
   tree_ = read(call_.ptr());
   signature_.state = snapshot == nullptr ? runtime::kUnknownState : snapshot->id;
   signature_.family = graph::hash_bytes(outline_);
-  signature_.key += numbers_;
+  signature_.key += default_device() + numbers_;
+  if (snapshot != nullptr) signature_.inputs.weights = snapshot->slots.tensors();
 }
 
 std::optional<Tree> Arguments::read_leaf(PyObject* object) {
@@ -124,7 +121,7 @@ bool Arguments::root_in(Snapshot& snapshot) const {
 }
 
 void Arguments::check_apart_from(const Snapshot& snapshot) const {
-  const auto in_state = [&](const py::object& object) { return snapshot.contains(object.ptr()); };
+  const auto in_state = [&](const py::object& object) { return snapshot.reaches(object.ptr()); };
   const auto is_held = [&](const at::Generator& generator) { return snapshot.holds(generator); };
   if (std::ranges::any_of(tensors_, in_state) || std::ranges::any_of(containers_, in_state) ||
       std::ranges::any_of(signature_.inputs.generators, is_held)) {

@@ -15,6 +15,7 @@ class Arguments final : private TreeReader {
   Arguments(py::object call, const Snapshot* snapshot);
 
   const runtime::Signature& signature() const { return signature_; }
+  std::vector<at::Tensor>& weights() { return signature_.inputs.weights; }
   const Containers& containers() const { return containers_; }
 
   // Has the snapshot guard and keep alive whatever the key names by its address. Returns whether

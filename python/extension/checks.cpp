@@ -31,6 +31,8 @@ bool is_untouched(PyObject* dict, uint64_t version) {
 
 inline bool is_same(PyObject* a, PyObject* b) { return a == b || same_value(a, b); }
 
+bool is_blank(PyObject* value) { return value == nullptr || value == Py_None || value == Py_False; }
+
 // `self.cache = [None] * n` on each call: a new list or empty dict that equals the one it replaced,
 // and that nothing else refers to.
 bool is_private_twin(PyObject* fresh, PyObject* known) {
@@ -55,6 +57,11 @@ bool holds_stand_in(PyObject* object, int depth) {
 
 }  // namespace
 
+bool is_replaceable(PyObject* object) {
+  return PyTuple_Check(object) || PyMethod_Check(object) || PyList_CheckExact(object) ||
+         PyDict_CheckExact(object) || device_in(object);
+}
+
 std::string Label::text() const {
   const std::string_view attribute = text_of(name);
   std::string_view type = owner == nullptr ? "" : owner->tp_name;
@@ -77,9 +84,9 @@ void Checks::add_field(PyObject** address, Label label) {
   fields_.push_back({address, keep(borrow(*address)), label});
 }
 
-PyObject* Checks::add_name(PyObject* dict, PyObject* name) {
+PyObject* Checks::add_name(PyObject* dict, PyObject* name, Label label) {
   PyObject* value = keep(borrow(PyDict_GetItem(dict, name)));
-  names_.push_back({keep(borrow(dict)), keep(borrow(name)), value, version_of(dict)});
+  names_.push_back({keep(borrow(dict)), keep(borrow(name)), value, version_of(dict), label.owner});
   return value;
 }
 
@@ -92,7 +99,8 @@ void Checks::add_empty_set(PyObject* set, Label label) {
   add_empty(set, reinterpret_cast<PySetObject*>(set)->used, label);
 }
 
-void Checks::add_dict(PyObject* dict, Label label, PyTypeObject* owner) {
+void Checks::add_dict(PyObject* dict, Label label, PyTypeObject* owner,
+                      bool (*is_left_out)(PyObject*, PyObject*)) {
   if (PyDict_GET_SIZE(dict) == 0) {
     return add_empty(dict, reinterpret_cast<PyDictObject*>(dict)->ma_used,
                      owner == nullptr ? label : Label{owner, nullptr});
@@ -103,7 +111,8 @@ void Checks::add_dict(PyObject* dict, Label label, PyTypeObject* owner) {
   PyObject* value = nullptr;
   for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
     items_.push_back(keep(borrow(key)));
-    items_.push_back(keep(borrow(value)));
+    items_.push_back(is_left_out != nullptr && is_left_out(key, value) ? nullptr
+                                                                       : keep(borrow(value)));
   }
   dicts_.push_back({dict, version_of(dict), span, label, owner});
 }
@@ -128,6 +137,15 @@ PyObject* Checks::add_reading(PyObject* object, Reader read, Label label) {
 }
 
 void Checks::add_membership(PyObject* object, Reader read, py::object members, Label label) {
+  for (Reading& known : readings_) {
+    if (!known.as_members || known.object != object) continue;
+    const py::object earlier = borrow(known.value);
+    py::object all = checked(PySequence_Concat(earlier.ptr(), members.ptr()));
+    known.value = all.ptr();
+    *std::ranges::find(kept_, earlier.ptr(), [](const py::object& one) { return one.ptr(); }) =
+        std::move(all);
+    return;
+  }
   readings_.push_back({object, read, keep(std::move(members)), true, label});
 }
 
@@ -138,7 +156,8 @@ inline std::optional<Label> Checks::change_in(const Field& field) const {
 
 inline std::optional<Label> Checks::change_in(Name& name) const {
   if (is_untouched(name.dict, name.version)) return std::nullopt;
-  if (!is_same(PyDict_GetItem(name.dict, name.name), name.value)) return Label{nullptr, name.name};
+  if (!is_same(PyDict_GetItem(name.dict, name.name), name.value))
+    return Label{name.owner, name.name};
   name.version = version_of(name.dict);
   return std::nullopt;
 }
@@ -161,7 +180,7 @@ inline std::optional<Label> Checks::change_in(Dict& dict) const {
   for (Py_ssize_t position = 0; PyDict_Next(dict.dict, &position, &key, &value) != 0; item += 2) {
     if (item == end) return at_key(key);
     if (!is_same(key, item[0])) return at_key(item[0]);
-    if (is_same(value, item[1])) continue;
+    if (item[1] == nullptr || is_same(value, item[1])) continue;
     if (!is_private_twin(value, item[1])) return at_key(key);
     holds_twin = true;
   }
@@ -193,6 +212,7 @@ inline std::optional<Label> Checks::change_in(const Tensor& known) const {
 std::optional<Label> Checks::change_in(const Reading& reading) const {
   // Reading may run Python and so let another thread add checks, which moves this one.
   const Reading known = reading;
+  const py::object expected = borrow(known.value);
   const py::object now = known.read(known.object);
   if (!known.as_members) {
     return same_value(now.ptr(), known.value) ? std::nullopt : std::optional(known.label);
@@ -230,6 +250,30 @@ std::optional<Label> Checks::first_change() {
   return change;
 }
 
+bool Checks::has_been_filled_in(const Dict& dict) const {
+  if (2 * PyDict_GET_SIZE(dict.dict) > dict.items.size) return true;
+  PyObject* const* item = &items_[dict.items.begin];
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict.dict, &position, &key, &value) != 0; item += 2) {
+    if (item[1] != nullptr && is_blank(item[1]) && !is_blank(value)) return true;
+  }
+  return false;
+}
+
+bool Checks::has_been_filled_in() {
+  const auto is_filled_dict = [&](const Empty& empty) {
+    return *empty.size != 0 && PyDict_Check(empty_containers_[empty.container].first);
+  };
+  return std::ranges::any_of(empties_, is_filled_dict) ||
+         std::ranges::any_of(dicts_, [&](const Dict& dict) { return has_been_filled_in(dict); }) ||
+         std::ranges::any_of(names_,
+                             [&](Name& name) { return is_blank(name.value) && change_in(name); }) ||
+         std::ranges::any_of(fields_, [&](const Field& field) {
+           return is_blank(field.value) && change_in(field);
+         });
+}
+
 std::vector<PyObject*> Checks::displaced() {
   std::vector<PyObject*> found;
   const auto add = [&](PyObject* known, PyObject* now) {
@@ -252,7 +296,7 @@ std::vector<PyObject*> Checks::displaced() {
       present.insert({key, value});
     }
     for (PyObject* item : std::span(items_).subspan(dict.items.begin, dict.items.size)) {
-      if (present.count(item) == 0) found.push_back(item);
+      if (item != nullptr && present.count(item) == 0) found.push_back(item);
     }
   }
   for (const Reading& reading : std::vector(readings_)) {
@@ -301,7 +345,13 @@ void Checks::restore(bool handler_ran) {
   }
   for (Dict& dict : std::vector(dicts_)) {
     if (!change_in(dict) || !is_ours(dict.dict)) continue;
-    set_items(dict.dict, items_in(dict.items));
+    std::vector<py::object> items = items_in(dict.items);
+    for (size_t i = 0; i < items.size(); i += 2) {
+      if (items[i + 1]) continue;
+      PyObject* const left_out = PyDict_GetItem(dict.dict, items[i].ptr());
+      items[i + 1] = borrow(left_out == nullptr ? Py_None : left_out);
+    }
+    set_items(dict.dict, items);
     if (dict.owner != nullptr) PyType_Modified(dict.owner);
   }
   for (const List& list : std::vector(lists_)) {

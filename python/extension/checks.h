@@ -20,6 +20,9 @@ struct Label {
   std::string text() const;
 };
 
+// Whether a check may accept an equal one in its place.
+bool is_replaceable(PyObject* object);
+
 class Checks {
  public:
   // Gives a new reference to what an object stands for now.
@@ -33,10 +36,11 @@ class Checks {
   // The pointer at `address`, in an object that is kept.
   void add_field(PyObject** address, Label label);
   // One key of a dict, present or not. Returns its value.
-  PyObject* add_name(PyObject* dict, PyObject* name);
+  PyObject* add_name(PyObject* dict, PyObject* name, Label label = {});
   // All keys and values, in order. With `owner`, they are that class's or its instance's
-  // attributes.
-  void add_dict(PyObject* dict, Label label, PyTypeObject* owner);
+  // attributes. The values for which `is_left_out` holds are someone else's to check.
+  void add_dict(PyObject* dict, Label label, PyTypeObject* owner,
+                bool (*is_left_out)(PyObject* key, PyObject* value) = nullptr);
   void add_empty_set(PyObject* set, Label label);
   void add_list(PyObject* list, Label label);
   void add_tensor(PyObject* tensor, Label label);
@@ -47,6 +51,8 @@ class Checks {
 
   // What is no longer as it was, if anything.
   std::optional<Label> first_change();
+  // Whether a dict has gained a key, or something stands where None or False stood.
+  bool has_been_filled_in();
   // The objects that are no longer where they were. They are among those kept.
   std::vector<PyObject*> displaced();
   // Puts back what can be: fields, names, dicts and lists. `handler_ran` tells that a signal's
@@ -70,6 +76,7 @@ class Checks {
     PyObject* name;
     PyObject* value;
     uint64_t version;
+    PyTypeObject* owner;
   };
   // Most containers are a module's empty tables of hooks, so these are kept small.
   struct Empty {
@@ -115,6 +122,7 @@ class Checks {
   void for_each_kind(Visit&& visit);
   void add_empty(PyObject* container, const Py_ssize_t& size, Label label);
   std::vector<py::object> items_in(Span span) const;
+  bool has_been_filled_in(const Dict& dict) const;
 
   std::vector<py::object> kept_;
   std::vector<PyObject*> items_;

@@ -28,9 +28,19 @@ Engine::Engine(py::object target, std::string name, std::string source,
   all_engines().push_back(this);
 }
 
+Engine::Engine(py::object target, std::string name, std::vector<std::string> parameters,
+               runtime::Function& whole)
+    : target(std::move(target)),
+      parameters(std::move(parameters)),
+      function(std::move(name), whole),
+      region(PyMethod_GET_SELF(this->target.ptr())) {
+  all_engines().push_back(this);
+}
+
 Engine::~Engine() { std::erase(all_engines(), this); }
 
 py::object Engine::call(const py::tuple& args, const py::dict& kwargs) {
+  if (const auto held = regions) held->tidy();
   return make_call(*this, args, kwargs);
 }
 
@@ -52,7 +62,7 @@ std::shared_ptr<Snapshot> Engine::find_snapshot(std::string* change) {
   for (const auto& snapshot : snapshots()) {
     if (snapshot->is_spent()) {
       drop(snapshot);
-    } else if (const auto label = snapshot->checks.first_change()) {
+    } else if (const auto label = snapshot->first_change()) {
       if (change != nullptr && change->empty()) *change = label->text();
     } else {
       const auto place = std::ranges::find(recent_, snapshot);
@@ -66,7 +76,10 @@ std::shared_ptr<Snapshot> Engine::find_snapshot(std::string* change) {
 }
 
 std::shared_ptr<Snapshot> Engine::take_snapshot() {
-  auto snapshot = std::make_shared<Snapshot>(target.ptr());
+  auto snapshot = std::make_shared<Snapshot>(target.ptr(), region);
+  for (const auto& other : snapshots()) {
+    if (other->slots.have_left()) function.drop_captures(other->id);
+  }
   const auto replaced = std::exchange(unbound_, snapshot);
   const auto outdated = std::exchange(given_up_, nullptr);
   // The model's other methods and wrapped parts may not be called again.
@@ -150,8 +163,15 @@ bool Engine::edited_since_refusal() {
   return !snapshot || snapshot->checks.first_change();
 }
 
+void Engine::discount_changes() {
+  if (given_up_.use_count() != 1) return;
+  const std::shared_ptr<Snapshot> snapshot = given_up_;
+  if (snapshot->checks.first_change() && snapshot.use_count() == 2) snapshot->checks.drop_changed();
+}
+
 int Engine::traverse(visitproc visit, void* arg) const {
   Py_VISIT(target.ptr());
+  if (const int stop = regions ? regions->traverse(visit, arg) : 0) return stop;
   for (const auto& snapshot : recent_) {
     if (const int stop = snapshot->checks.traverse(visit, arg)) return stop;
   }
@@ -164,13 +184,19 @@ int Engine::traverse(visitproc visit, void* arg) const {
 
 void Engine::release(bool all) {
   for (const auto& snapshot : snapshots()) {
-    if (all || snapshot->checks.first_change()) drop(snapshot);
+    if (all || snapshot->checks.first_change()) {
+      drop(snapshot);
+    } else if (snapshot->slots.have_left()) {
+      function.drop_captures(snapshot->id);
+    }
   }
+  if (const auto held = regions) held->release(all);
   if (all || edited_since_refusal()) std::exchange(given_up_, nullptr).reset();
 }
 
 void Engine::clear() {
   release(/*all=*/true);
+  regions.reset();
   target = py::none();
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "regions.h"
 #include "runtime/function.h"
 #include "snapshot.h"
 
@@ -16,6 +17,9 @@ class Engine {
  public:
   Engine(py::object target, std::string name, std::string source,
          std::vector<std::string> parameters, Options options);
+  // For a region of `whole`. The target is a method of the region's module.
+  Engine(py::object target, std::string name, std::vector<std::string> parameters,
+         runtime::Function& whole);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -31,7 +35,10 @@ class Engine {
   // when the user has edited the model.
   void give_up(const std::shared_ptr<Snapshot>& snapshot);
   bool edited_since_refusal();
+  // After a call that was not watched: what has changed meanwhile is the model's doing too.
+  void discount_changes();
   // Lets go of the snapshots that no longer hold, or of all, and so of the tensors that they keep.
+  // One whose weights have only moved stays, since offloading brings them back.
   void release(bool all);
 
   // For the garbage collector.
@@ -41,6 +48,8 @@ class Engine {
   py::object target;
   const std::vector<std::string> parameters;
   runtime::Function function;
+  PyObject* const region = nullptr;  // its module, if this is one
+  std::shared_ptr<Regions> regions;  // null for a function and for a region
 
  private:
   std::vector<std::shared_ptr<Snapshot>> snapshots() const;

@@ -37,7 +37,8 @@ PYBIND11_MODULE(_C, module) {
   policy::load();
   find_main_thread();
   py::register_local_exception<FallbackError>(module, "FallbackError", PyExc_RuntimeError);
-  py::register_local_exception<VerificationError>(module, "VerificationError", PyExc_RuntimeError);
+  verification_error = py::register_local_exception<VerificationError>(module, "VerificationError",
+                                                                       PyExc_RuntimeError);
   module.def("is_disabled", &runtime::is_disabled);
 
   py::class_<Engine>(module, "Engine", py::custom_type_setup(support_collection))
@@ -59,6 +60,11 @@ PYBIND11_MODULE(_C, module) {
            py::arg("target"), py::arg("name"), py::arg("source"), py::arg("parameters"),
            py::arg("confirm"), py::arg("strict"), py::arg("verify"), py::arg("exact"),
            py::arg("cache_dir"), py::arg("fast_cuda"), py::arg("precision"))
+      .def("add_regions",
+           [](Engine& engine, py::object module, bool includes_module) {
+             engine.regions =
+                 std::make_shared<Regions>(std::move(module), includes_module, engine.function);
+           })
       .def("call", &Engine::call)
       .def("release", &Engine::release, py::arg("all"))
       .def("state_holds", [](Engine& engine) { return engine.find_snapshot() != nullptr; })
@@ -66,10 +72,20 @@ PYBIND11_MODULE(_C, module) {
            [](const Engine& engine) {
              const Stats stats = engine.function.stats();
              return std::tuple(stats.replays, stats.confirmations, stats.recordings,
-                               stats.fallbacks, stats.disk_hits);
+                               stats.fallbacks, engine.function.report().partial(),
+                               stats.disk_hits);
            })
-      .def("graphs", [](const Engine& engine) { return engine.function.graph_hashes(); })
-      .def("explain", [](Engine& engine, bool plans) { return engine.function.explain(plans); });
+      .def("graphs",
+           [](const Engine& engine) {
+             std::vector<uint64_t> hashes = engine.function.graph_hashes();
+             if (engine.regions)
+               std::ranges::copy(engine.regions->graph_hashes(), std::back_inserter(hashes));
+             return hashes;
+           })
+      .def("explain", [](Engine& engine, bool plans) {
+        return engine.function.explain(plans) +
+               (engine.regions ? engine.regions->explain(plans) : "");
+      });
   bind_torchscript(module);
   bind_weights(module);
 }

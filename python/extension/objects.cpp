@@ -52,6 +52,18 @@ void checked(int status) {
   if (status < 0) throw py::error_already_set();
 }
 
+int without_throwing(c10::function_ref<void()> work) {
+  try {
+    work();
+    return 0;
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return -1;
+}
+
 std::string_view text_of(PyObject* string) {
   Py_ssize_t size = 0;
   const char* text = string != nullptr && PyUnicode_Check(string)

@@ -1,6 +1,7 @@
 // Reading and writing Python objects without running any of their own code.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <pybind11/pybind11.h>
 
 #include <string>
@@ -15,6 +16,8 @@ inline py::object borrow(PyObject* object) { return py::reinterpret_borrow<py::o
 // Takes over a new reference, or throws the pending error if there is none.
 py::object checked(PyObject* object);
 void checked(int status);
+// For a hook that Python calls. Returns -1 with Python's error set if `work` throws.
+int without_throwing(c10::function_ref<void()> work);
 inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
 std::string_view text_of(PyObject* string);
 // Both are borrowed from the frame.

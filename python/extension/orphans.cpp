@@ -44,12 +44,6 @@ void for_each_referent(PyObject* object, Visitor visit) {
   Py_TYPE(object)->tp_traverse(object, call, &filtered);
 }
 
-// A check may accept an equal one in its place.
-bool is_replaceable(PyObject* object) {
-  return PyTuple_Check(object) || PyMethod_Check(object) || PyList_CheckExact(object) ||
-         PyDict_CheckExact(object);
-}
-
 }  // namespace
 
 Orphans::Orphans(std::span<PyObject* const> displaced, const Snapshot* current,

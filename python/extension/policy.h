@@ -23,7 +23,7 @@ enum class Holder : uint8_t {
   Value,
   Described
 };
-enum class Code : uint8_t { Model, Trusted, Import, Output, Compiled };
+enum class Code : uint8_t { Model, Trusted, Unwatched, Output, Compiled };
 
 // Called once, as the extension is imported.
 void load();

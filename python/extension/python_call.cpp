@@ -5,6 +5,8 @@
 #include "api/warming.h"
 #include "arguments.h"
 #include "bytecode.h"
+#include "detours.h"
+#include "function_modes.h"
 #include "interrupts.h"
 #include "result.h"
 #include "size_disguise.h"
@@ -38,13 +40,16 @@ std::string line_of(const py::error_already_set& error) {
 
 class PythonCall final : public runtime::Call {
  public:
-  PythonCall(Engine& engine, py::object call) : engine_(engine), call_(std::move(call)) {}
+  // `regions` are those among which the engine is one, if it is.
+  PythonCall(Engine& engine, py::object call, Regions* regions = nullptr)
+      : engine_(engine),
+        call_(std::move(call)),
+        regions_(regions != nullptr ? regions : engine.regions.get()) {}
 
   py::object result;
+  bool is_too_small = false;
 
-  std::vector<at::Tensor> input_tensors() const {
-    return arguments_ ? arguments_->signature().inputs.tensors : std::vector<at::Tensor>();
-  }
+  const ir::Inputs& inputs() const { return arguments_->signature().inputs; }
 
   // Whatever `work` made of an interrupt, that is what the caller gets.
   template <class Work>
@@ -81,6 +86,22 @@ class PythonCall final : public runtime::Call {
     return snapshot_->holds(generator);
   }
 
+  bool is_exposed(const at::Tensor& tensor) override {
+    const py::gil_scoped_acquire gil;
+    return snapshot_->has_array_over(tensor) ||
+           (!tensor.storage().resizable() && !snapshot_->holds_memory_of(tensor));
+  }
+
+  int32_t slot_of(const at::Tensor& tensor) override {
+    const py::gil_scoped_acquire gil;
+    return snapshot_->slots.slot_of(tensor);
+  }
+
+  void pin(const at::Tensor& tensor) override {
+    const py::gil_scoped_acquire gil;
+    snapshot_->slots.pin(memory_of(tensor), snapshot_->checks);
+  }
+
   c10::SymNode symbol_behind(const at::Tensor& wrapped_number) override {
     const py::gil_scoped_acquire gil;
     const py::object held = py::getattr(to_python(wrapped_number), "_wrapped_number", py::none());
@@ -104,6 +125,8 @@ class PythonCall final : public runtime::Call {
     }
     while (read_arguments().root_in(*snapshot_)) {
     }
+    moves_at_start_ = snapshot_->slots.moves();
+    default_device_ = default_device();
     return arguments_->signature();
   }
 
@@ -117,10 +140,34 @@ class PythonCall final : public runtime::Call {
     return change_.empty() ? Call::describe_state_change() : change_ + " changed";
   }
 
-  void run() override { result = invoke(engine_.target, call_); }
+  void run() override {
+    const Regions::Suspension eager;
+    result = invoke(engine_.target, call_);
+  }
+
+  bool has_regions() const override {
+    return regions_ != nullptr && regions_->has_any(engine_.region);
+  }
+
+  runtime::Regions run_with_regions() override {
+    // Offloading frees weights as it goes.
+    arguments_.reset();
+    const auto outcome =
+        regions_->run(engine_.region, [&] { result = invoke(engine_.target, call_); });
+    engine_.discount_changes();
+    return outcome;
+  }
+
+  bool is_worth_replaying(const trace::Tape& tape) override {
+    is_too_small = engine_.region != nullptr && !Regions::is_worthwhile(engine_.region, tape);
+    return !is_too_small;
+  }
 
   void run_watched(std::span<const at::Tensor> /*stand_ins*/) override {
+    // The model may free them, or swap them, which needs a tensor that no one else holds.
+    arguments_->weights().clear();
     try {
+      const Detours detours(*snapshot_, notes_, Detours::Pass::Watched);
       const Watch watch(*snapshot_, findings_);
       run();
     } catch (const py::error_already_set& error) {
@@ -132,12 +179,17 @@ class PythonCall final : public runtime::Call {
 
   void check_purity(const std::optional<trace::Refusal>& found) override {
     std::optional<trace::Refusal> refusal = found ? found : findings_.refusal;
-    if (const auto label = snapshot_->checks.first_change()) {
+    if (const auto label = change_in_call()) {
       if (!refusal)
         refusal = {Reason::ChangesState, label->text(), snapshot_->line_changing(*label)};
+      refusal->is_setup =
+          refusal->reason == Reason::ChangesState && snapshot_->checks.has_been_filled_in();
       engine_.give_up(snapshot_);
     }
     if (refusal) throw Refused(*refusal);
+    arguments_->weights() = snapshot_->slots.tensors();
+    if (default_device() != default_device_)
+      throw Refused(Reason::ChangesState, "the default device");
     snapshot_->catch_up_with_memos();
     if (snapshot_->refusal()) throw Refused(*snapshot_->refusal());
     arguments_->check_apart_from(*snapshot_);
@@ -147,7 +199,9 @@ class PythonCall final : public runtime::Call {
     return take_apart(result.ptr(), *arguments_, *snapshot_, to_keep ? snapshot_.get() : nullptr);
   }
 
-  std::optional<uint64_t> code_entered() override { return findings_.code_hash; }
+  std::optional<uint64_t> code_entered() override {
+    return notes_.filled_memo ? std::nullopt : std::optional(findings_.code_hash);
+  }
 
   runtime::Outcome run_without_data(std::span<const at::Tensor> stand_ins) override {
     return unless_interrupted([&] {
@@ -165,9 +219,12 @@ class PythonCall final : public runtime::Call {
 
   Detach detach() const override {
     return [](c10::function_ref<void()> work) {
-      std::optional<py::gil_scoped_release> unlocked;
-      if (PyGILState_Check() != 0) unlocked.emplace();
-      work();
+      without_function_modes([&] {
+        const Regions::Suspension eager;
+        std::optional<py::gil_scoped_release> unlocked;
+        if (PyGILState_Check() != 0) unlocked.emplace();
+        work();
+      });
     };
   }
 
@@ -185,19 +242,32 @@ class PythonCall final : public runtime::Call {
     const Arguments arguments(call, snapshot_.get());
     std::optional<trace::Refusal> failure;
     py::object repeated;
+    const Regions::Suspension eager;
+    std::optional<Detours> detours(std::in_place, *snapshot_, notes_, Detours::Pass::WithoutData);
+    std::optional<SizeDisguise> disguise(std::in_place, stand_ins, failure);
+    std::optional<py::error_already_set> raised;
     try {
-      const SizeDisguise disguise(stand_ins, failure);
       repeated = invoke(engine_.target, call);
     } catch (const py::error_already_set& error) {
+      raised = error;
+    }
+    const py::object latest_size = disguise->latest_size();
+    disguise.reset();
+    if (detours->missed_again())
+      failure = {Reason::NotRepeatable, "a memoized function runs again", {}};
+    detours.reset();
+    if (raised) {
+      const py::error_already_set& error = *raised;
       if (!error.matches(PyExc_Exception)) findings_.interrupt.keep(error);
       const std::string_view message = error.what();
       failure = {Reason::NotRepeatable, std::string(message.substr(0, message.find('\n'))),
                  line_of(error)};
+      SizeDisguise::want_plain(latest_size, failure->source);
     }
     handler_ran_ = handler_ran_ || relay.ran_a_handler();
     std::optional<Label> change;
     try {
-      change = snapshot_->checks.first_change();
+      change = change_in_call();
     } catch (const py::error_already_set&) {
       snapshot_->checks.restore(/*handler_ran=*/true);
       throw;
@@ -206,9 +276,17 @@ class PythonCall final : public runtime::Call {
     if (change) {
       failure = {Reason::ChangesState, change->text(), snapshot_->line_changing(*change)};
       snapshot_->checks.restore(handler_ran_);
+      snapshot_->slots.restore(inputs().weights);
     }
     if (failure) throw Refused(*failure);
     return take_apart(repeated.ptr(), arguments, *snapshot_, nullptr);
+  }
+
+  // A call may find its weights anywhere, but must leave them where they are.
+  std::optional<Label> change_in_call() {
+    if (const auto label = snapshot_->first_change()) return label;
+    if (snapshot_->slots.moves() == moves_at_start_) return std::nullopt;
+    return snapshot_->slots.latest_move();
   }
 
   const Arguments& read_arguments() {
@@ -218,10 +296,14 @@ class PythonCall final : public runtime::Call {
 
   Engine& engine_;
   py::object call_;
+  Regions* const regions_;
   std::shared_ptr<Snapshot> snapshot_;
   std::unique_ptr<Arguments> arguments_;
   std::string change_;
   Findings findings_;
+  Detours::Notes notes_;
+  uint64_t moves_at_start_ = 0;
+  std::string default_device_;
   bool is_watching_ = false;
   bool handler_ran_ = false;  // in any pass without data
 };
@@ -244,8 +326,9 @@ py::object call_under_tracer(Engine& engine, const py::object& arguments) {
     throw FallbackError(name + " cannot be traced with guards because " + watched.refusal->text() +
                         ". Unwrap it for a plain trace");
   }
-  torchscript::trace_call(api::method_of("guarded", name, {&watched.update.branch_set, 1}),
-                          *watched.update.derivation, call->input_tensors(),
+  torchscript::Method method = api::method_of("guarded", name, {&watched.update.branch_set, 1});
+  method.weights = call->inputs().weights;
+  torchscript::trace_call(std::move(method), *watched.update.derivation, call->inputs().tensors,
                           call->outcome(/*to_keep=*/false).outputs);
   return std::move(call->result);
 }
@@ -255,6 +338,13 @@ py::object call_under_tracer(Engine& engine, const py::object& arguments) {
 runtime::WatchResult watch_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {
   PythonCall call(engine, py::make_tuple(args, kwargs));
   return call.unless_interrupted([&] { return engine.function.force_watch(call); });
+}
+
+RegionCall call_region(Engine& engine, Regions& regions, const py::tuple& args,
+                       const py::dict& kwargs) {
+  PythonCall call(engine, py::make_tuple(args, kwargs), &regions);
+  const runtime::Service service = call.unless_interrupted([&] { return engine.function(call); });
+  return {std::move(call.result), service, call.is_too_small};
 }
 
 py::object make_call(Engine& engine, const py::tuple& args, const py::dict& kwargs) {

@@ -55,7 +55,7 @@ class ResultReader final : private TreeReader {
 
   Tree read_constant(PyObject* object, bool by_identity) override {
     py::object constant = borrow(object);
-    if (by_identity && !snapshot_->contains(object) && !PyType_Check(object) &&
+    if (by_identity && !snapshot_->reaches(object) && !PyType_Check(object) &&
         !PyCFunction_Check(object)) {
       refuse("a " + class_name(object) + " made during the call");
     }

@@ -107,6 +107,7 @@ struct SizeDisguise::Hooks {
   }
 
   static PyObject* on_attribute(PyObject* number, PyObject* name) {
+    if (current_disguise != nullptr) current_disguise->latest_ = borrow(number);
     PyObject* plain = disguise_of(number);
     // PyTorch's C++ reads `node` from within the model's frames.
     if (plain == nullptr || text_of(name) == "node") return real_attribute(number, name);
@@ -148,19 +149,6 @@ struct SizeDisguise::Hooks {
         disguise->in_pytorch_ = frame;
       }
     });
-  }
-
-  // Returns -1 with Python's error set if `work` throws.
-  static int without_throwing(c10::function_ref<void()> work) {
-    try {
-      work();
-      return 0;
-    } catch (py::error_already_set& error) {
-      error.restore();
-    } catch (const std::exception& error) {
-      PyErr_SetString(PyExc_RuntimeError, error.what());
-    }
-    return -1;
   }
 };
 
@@ -213,6 +201,7 @@ void SizeDisguise::check_identities(PyFrameObject* frame) {
   for (const py::handle comparison : known->second.second) {
     comparison.attr("guard_layouts")(running);
     if (is_symbolic_ && comparison.attr("may_be_of_sizes")(running).cast<bool>()) {
+      latest_ = {};
       fail(format_line(reinterpret_cast<PyCodeObject*>(code.ptr()),
                        comparison.attr("line").cast<int>()),
            "compares a size with `is`");
@@ -222,8 +211,18 @@ void SizeDisguise::check_identities(PyFrameObject* frame) {
 
 // The sizes will be pinned, and their guards quote the source.
 void SizeDisguise::fail(const std::string& line, const std::string& cause) {
-  if (failure_) return;
-  failure_ = {trace::Reason::NotRepeatable, "it " + cause, line + ", which " + cause};
+  const std::string source = line + ", which " + cause;
+  want_plain(std::exchange(latest_, {}), source);
+  if (!failure_) failure_ = {trace::Reason::NotRepeatable, "it " + cause, source};
+}
+
+void SizeDisguise::want_plain(const py::object& size, const std::string& source) {
+  if (!size) return;
+  const py::error_scope pending;
+  const py::object attributes = instance_dict(size.ptr());
+  const py::handle node = PyDict_GetItemString(attributes.ptr(), "node");
+  if (node && py::isinstance<c10::SymNodeImpl>(node))
+    trace::want_plain(*node.cast<c10::SymNode>(), source);
 }
 
 }  // namespace polytrace::python

@@ -24,6 +24,11 @@ class SizeDisguise {
   SizeDisguise(const SizeDisguise&) = delete;
   SizeDisguise& operator=(const SizeDisguise&) = delete;
 
+  // The one that the model has used last, or null. If it fails, that is the likeliest cause.
+  const py::object& latest_size() const { return latest_; }
+  // Has the next pass try it as a plain number.
+  static void want_plain(const py::object& size, const std::string& source);
+
  private:
   struct Hooks;
 
@@ -33,6 +38,7 @@ class SizeDisguise {
 
   std::optional<trace::Refusal>& failure_;
   bool is_symbolic_;
+  py::object latest_;
   Py_tracefunc outer_hook_;
   py::object outer_hook_argument_;
   const PyFrameObject* in_pytorch_ = nullptr;  // the outermost frame that sees the real types

@@ -6,6 +6,7 @@
 #include <deque>
 #include <optional>
 #include <set>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "policy.h"
 #include "runtime/call.h"
 #include "trace/refusal.h"
+#include "weight_slots.h"
 
 namespace polytrace::python {
 
@@ -26,10 +28,17 @@ class Snapshot {
     Py_ssize_t references;
   };
 
-  explicit Snapshot(PyObject* model);
+  // What the attributes of `region`, unless it is null, lead to is guarded only once they are read.
+  // Hooks hang their state there, which the module's own code never sees.
+  Snapshot(PyObject* model, PyObject* region);
 
   const runtime::StateId id;
+  PyObject* const region;
   Checks checks;
+  WeightSlots slots;
+
+  // What is no longer as it was, if anything.
+  std::optional<Label> first_change();
 
   // Guards an object and all that it reaches.
   void add_root(PyObject* object);
@@ -39,6 +48,8 @@ class Snapshot {
   void add_module(PyObject* module, PyCodeObject* code, PyObject* globals);
   // Guards a name that code of this kind is about to look up or assign in a module.
   void add_lookup(PyObject* module, PyObject* name, policy::Code kind);
+  // Guards one attribute of the region, or with null all of them.
+  void add_attribute(PyObject* name);
   // Guards the global setting that a built-in function or class depends on.
   void add_setting(PyObject* getter);
   // Guards whether `type` counts as a subclass of an abstract class.
@@ -50,7 +61,11 @@ class Snapshot {
   void hold(PyObject* constant);
 
   bool contains(PyObject* object) const { return seen_.count(object) != 0; }
+  // The same, or it is in a slot.
+  bool reaches(PyObject* object) const { return contains(object) || slots.has(object); }
   bool holds_memory_of(const at::Tensor& tensor) const;
+  // Whether the model can write to its memory through an array, which no operation would show.
+  bool has_array_over(const at::Tensor& tensor) const;
   bool holds(const at::Generator& generator) const;
   // Set once the walk has met something that no check can cover.
   const std::optional<trace::Refusal>& refusal() const { return refusal_; }
@@ -100,7 +115,8 @@ class Snapshot {
   void drain();
   void visit(PyObject* object, Label label);
   void visit_attributes(PyObject* object, Label label);
-  void visit_dict(PyObject* dict, Label label, PyTypeObject* owner);
+  void visit_dict(PyObject* dict, Label label, PyTypeObject* owner, bool is_deferred = false);
+  void visit_slot(PyObject* dict, PyObject* name, PyObject* tensor, Label label);
   void visit_class(PyTypeObject* type);
   void visit_library_class(PyTypeObject* type);
   void visit_function(PyObject* function, Label label);
@@ -108,7 +124,9 @@ class Snapshot {
   void visit_tensor(PyObject* tensor, Label label);
   void visit_logger(PyObject* logger);
   void visit_native(PyObject* object, Label label);
+  void note_array(PyObject* array);
   void visit_memo(size_t index);
+  void reach_tensors_in(PyObject* key, Label label);
   void reach_items(PyObject* tuple, Label label);
   void refuse(std::string detail, trace::Reason reason = trace::Reason::UnguardableState);
 
@@ -144,12 +162,14 @@ class Snapshot {
   ska::flat_hash_set<PyObject*> attribute_name_set_;
   std::vector<Import> imports_;
   std::vector<Memo> memos_;
+  std::vector<std::span<const char>> arrays_;  // their memory
   std::set<std::pair<PyObject*, PyObject*>> subclass_tests_;
   std::vector<Pending> weakly_reached_;  // visited last, to see whether other ways lead there
   std::vector<PyObject*> weak_targets_;
   std::vector<Anchor> weak_anchors_;
   std::vector<Anchor> anchors_;
   runtime::StateId anchored_beside_ = runtime::kUnknownState;
+  py::handle deferred_;  // the region's dict, until all of it is guarded
   size_t roots_ = 0;
   bool abandoned_ = false;
   std::optional<trace::Refusal> refusal_;

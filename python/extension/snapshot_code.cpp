@@ -133,6 +133,8 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
       refusal_ = {trace::Reason::UnguardableState, c10::str("what `", text_of(name), "` leads to"),
                   format_line(code, code->co_firstlineno)};
     }
+    // It may be called where no tap sees it.
+    if (text_of(name) == "__getattribute__") add_attribute(nullptr);
     if (!attribute_name_set_.insert(name).second) continue;
     attribute_names_.push_back(name);
     for (size_t i = 0; i < open_modules_.size(); ++i) guard_if_present(open_modules_[i], name);

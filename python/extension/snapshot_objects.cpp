@@ -5,6 +5,7 @@
 #include "interrupts.h"
 #include "snapshot.h"
 #include "torch_objects.h"
+#include "trace/interception.h"
 
 namespace polytrace::python {
 namespace {
@@ -92,7 +93,34 @@ py::object read_memo(PyObject* memo) {
 
 }  // namespace
 
-Snapshot::Snapshot(PyObject* model) : id(++last_id) { add_root(model); }
+Snapshot::Snapshot(PyObject* model, PyObject* region) : id(++last_id), region(region) {
+  add_root(model);
+  // `Module.__getattr__` reads these unseen.
+  for (const char* table : {"_parameters", "_buffers", "_modules"})
+    add_attribute(py::str(table).ptr());
+}
+
+std::optional<Label> Snapshot::first_change() {
+  if (const auto label = checks.first_change()) return label;
+  return slots.refresh(
+      [&](WeightSlots::Memory memory) { return storages_and_generators_.count(memory) != 0; });
+}
+
+void Snapshot::add_attribute(PyObject* name) {
+  if (!deferred_) return;
+  const auto add = [&](PyObject* key, PyObject* value) {
+    if (value != nullptr && !slots.has(value)) reach(value, {Py_TYPE(region), key});
+  };
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  // The dict's own key names it in messages, since that is kept alive.
+  if (name != nullptr && contains(PyDict_GetItem(deferred_.ptr(), name))) return;
+  for (Py_ssize_t position = 0; PyDict_Next(deferred_.ptr(), &position, &key, &value) != 0;) {
+    if (name == nullptr || key == name || text_of(key) == text_of(name)) add(key, value);
+  }
+  if (name == nullptr) deferred_ = {};
+  drain();
+}
 
 void Snapshot::add_root(PyObject* object) {
   if (contains(object)) return;
@@ -116,11 +144,20 @@ void Snapshot::add_subclass_test(PyObject* abstract, PyObject* type) {
 }
 
 void Snapshot::hold(PyObject* constant) {
+  if (slots.has(constant)) add_root(constant);
   if (held_.insert(constant).second) checks.keep(borrow(constant));
 }
 
 bool Snapshot::holds_memory_of(const at::Tensor& tensor) const {
-  return storages_and_generators_.count(tensor.storage().unsafeGetStorageImpl()) != 0;
+  return storages_and_generators_.count(memory_of(tensor)) != 0 || slots.has(memory_of(tensor));
+}
+
+bool Snapshot::has_array_over(const at::Tensor& tensor) const {
+  const char* const first = static_cast<const char*>(tensor.storage().data());
+  return std::ranges::any_of(arrays_, [&](std::span<const char> array) {
+    return std::less()(first, array.data() + array.size()) &&
+           std::less()(array.data(), first + tensor.storage().nbytes());
+  });
 }
 
 bool Snapshot::holds(const at::Generator& generator) const {
@@ -244,7 +281,12 @@ void Snapshot::visit_attributes(PyObject* object, Label label) {
   }
   if (const py::object dict = instance_dict(object)) {
     checks.add_field(_PyObject_GetDictPtr(object), label);
-    if (seen_.insert(dict.ptr()).second) visit_dict(dict.ptr(), label, type);
+    if (object == region) {
+      deferred_ = dict;
+      visit_dict(dict.ptr(), label, type, /*is_deferred=*/true);
+    } else if (seen_.insert(dict.ptr()).second) {
+      visit_dict(dict.ptr(), label, type);
+    }
   }
   for (const auto& [name, slot] : slots_of(object)) {
     const Label inner{type, checks.keep(py::str(name))};
@@ -253,12 +295,13 @@ void Snapshot::visit_attributes(PyObject* object, Label label) {
   }
 }
 
-void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner) {
-  checks.add_dict(dict, label, owner);
+void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner, bool is_deferred) {
+  const bool is_followed = dict != PyImport_GetModuleDict();
+  checks.add_dict(dict, label, owner, is_followed ? WeightSlots::can_hold : nullptr);
   if (PyDict_GET_SIZE(dict) == 0) return;
   // `move_to_end` reorders an OrderedDict, and so hooks, without touching the dict underneath.
   if (PyODict_Check(dict) && PyDict_GET_SIZE(dict) > 1) checks.add_reading(dict, read_order, label);
-  if (dict == PyImport_GetModuleDict()) return;
+  if (!is_followed) return;
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
@@ -266,8 +309,23 @@ void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner) {
     // A module keeps its tensors and children in tables, under their attribute names.
     const bool is_table =
         owner == nullptr && PyUnicode_Check(key) && text_of(label.name).starts_with('_');
-    reach(value, owner != nullptr || is_table ? Label{is_table ? label.owner : owner, key} : label);
+    const Label inner =
+        owner != nullptr || is_table ? Label{is_table ? label.owner : owner, key} : label;
+    if (WeightSlots::can_hold(key, value)) {
+      visit_slot(dict, key, value, inner);
+    } else if (!is_deferred) {
+      reach(value, inner);
+    }
   }
+}
+
+void Snapshot::visit_slot(PyObject* dict, PyObject* name, PyObject* tensor, Label label) {
+  slots.add(dict, name, tensor, label, checks);
+  reach(as_object(Py_TYPE(tensor)), label);
+  if (!is_bare_tensor(tensor)) reach(tensor, label);
+  if (contains(tensor)) slots.tie(tensor, checks);
+  const WeightSlots::Memory memory = memory_of(tensor_in(tensor));
+  if (storages_and_generators_.count(memory) != 0) slots.pin(memory, checks);
 }
 
 void Snapshot::visit_class(PyTypeObject* type) {
@@ -310,14 +368,14 @@ void Snapshot::visit_library_class(PyTypeObject* type) {
 }
 
 void Snapshot::visit_tensor(PyObject* object, Label label) {
-  if (!is_plain_tensor(object)) {
-    return refuse(label.text() + " is a " + class_name(object), trace::Reason::UnsupportedTensor);
-  }
+  if (slots.has(object)) slots.tie(object, checks);
   const at::Tensor& tensor = tensor_in(object);
+  if (slots.slot_of(tensor) != ir::kNoSlot) return;
   // Such a tensor is refused if the model uses it.
   if (!tensor.has_storage() || tensor.layout() != at::kStrided || tensor.is_nested()) return;
   checks.add_tensor(object, label);
-  storages_and_generators_.insert(tensor.storage().unsafeGetStorageImpl());
+  storages_and_generators_.insert(memory_of(tensor));
+  slots.pin(memory_of(tensor), checks);
 }
 
 // What a logger prints is a side effect, so whether it prints is state.
@@ -373,7 +431,7 @@ void Snapshot::visit_native(PyObject* object, Label label) {
     case Holder::Bytes:
       if (py::memoryview(borrow(object)).attr("nbytes").cast<Py_ssize_t>() <= kMostArrayBytes) {
         checks.add_reading(object, read_bytes, label);
-        return;
+        return note_array(object);
       }
       return refuse(c10::str(label.text(), ", an array of over ", kMostArrayBytes >> 20, " MiB"));
     case Holder::Script:
@@ -382,6 +440,17 @@ void Snapshot::visit_native(PyObject* object, Label label) {
     case Holder::Unguardable:
       return refuse(label.text() + ", a " + class_name(object));
   }
+}
+
+void Snapshot::note_array(PyObject* array) {
+  const py::buffer_info buffer = py::reinterpret_borrow<py::buffer>(array).request();
+  const char* first = static_cast<const char*>(buffer.ptr);
+  const char* end = first + buffer.itemsize;
+  for (Py_ssize_t dim = 0; dim < buffer.ndim; ++dim)
+    (buffer.strides[dim] < 0 ? first : end) +=
+        std::max<Py_ssize_t>(buffer.shape[dim] - 1, 0) * buffer.strides[dim];
+  arrays_.emplace_back(first, end);
+  trace::Interception::expect_unseen_write();
 }
 
 // Filling a memo is no side effect. What it hands out is state like any other, for as long as it
@@ -393,11 +462,19 @@ void Snapshot::visit_memo(size_t index) {
   const auto held = py::tuple(read_memo(function));
   for (size_t i = 0; i < held.size(); i += 2) {
     if (!memos_[index].known.emplace(held[i].ptr(), held[i + 1].ptr()).second) continue;
+    reach_tensors_in(held[i].ptr(), label);
     reach(held[i + 1].ptr(), label);
     fresh.append(held[i]);
     fresh.append(held[i + 1]);
   }
   if (!fresh.empty()) checks.add_membership(function, read_memo, py::tuple(fresh), label);
+}
+
+// A memo knows a weight by its identity.
+void Snapshot::reach_tensors_in(PyObject* key, Label label) {
+  if (is_tensor(key) && slots.has(key)) reach(key, label);
+  for (Py_ssize_t i = 0; PyTuple_Check(key) && i < PyTuple_GET_SIZE(key); ++i)
+    reach_tensors_in(PyTuple_GET_ITEM(key, i), label);
 }
 
 void Snapshot::catch_up_with_memos() {

@@ -21,6 +21,7 @@ const getattrofunc plain_lookup = PyModule_Type.tp_getattro;
 Listener listening{};
 std::vector<PyTypeObject*> module_classes;  // owned
 PyWrapperDescrObject* lookup_wrapper = nullptr;
+getattrofunc plain_attribute = nullptr;  // which every class with a `__getattr__` shares
 
 template <size_t Index>
 PyObject* tapped_call(PyObject* callee, PyObject* arguments, PyObject* keywords) {
@@ -32,6 +33,11 @@ PyObject* tapped_call(PyObject* callee, PyObject* arguments, PyObject* keywords)
 PyObject* tapped_lookup(PyObject* module, PyObject* name) {
   if (listening.on_lookup(module, name) < 0) return nullptr;
   return plain_lookup(module, name);
+}
+
+PyObject* tapped_attribute(PyObject* instance, PyObject* name) {
+  if (listening.on_attribute(instance, name) < 0) return nullptr;
+  return plain_attribute(instance, name);
 }
 
 py::list module_and_its_subclasses() {
@@ -67,6 +73,19 @@ void install(Listener listener) {
     callables[i].type->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
     callables[i].type->tp_call = kTapped[i];
   }
+}
+
+// For good, since Python stops caching for a class that has been changed too often.
+bool add_class(PyTypeObject* type) {
+  if (type->tp_getattro == tapped_attribute) return true;
+  if (plain_attribute == nullptr) {
+    const py::object module_class = py::module_::import("torch.nn").attr("Module");
+    plain_attribute = reinterpret_cast<PyTypeObject*>(module_class.ptr())->tp_getattro;
+  }
+  if (type->tp_getattro != plain_attribute) return false;
+  type->tp_getattro = tapped_attribute;
+  PyType_Modified(type);
+  return true;
 }
 
 void remove() {

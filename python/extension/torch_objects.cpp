@@ -18,6 +18,15 @@ bool is_plain_tensor(PyObject* object) {
   return disabled.is(py::object(py::type::handle_of(object).attr("__torch_function__")));
 }
 
+bool has_attributes(PyObject* tensor) {
+  PyObject** dict = _PyObject_GetDictPtr(tensor);
+  return dict != nullptr && *dict != nullptr && PyDict_GET_SIZE(*dict) != 0;
+}
+
+bool is_bare_tensor(PyObject* object) {
+  return THPVariable_CheckExact(object) && !has_attributes(object);
+}
+
 const at::Tensor& tensor_in(PyObject* object) { return THPVariable_Unpack(object); }
 
 bool is_generator(PyObject* object) {

@@ -14,6 +14,9 @@ namespace py = pybind11;
 bool is_tensor(PyObject* object);
 // Its class, which is Tensor or a subclass, leaves every operation to PyTorch.
 bool is_plain_tensor(PyObject* object);
+bool has_attributes(PyObject* tensor);
+// A Tensor or a Parameter that is nothing but its data and metadata.
+bool is_bare_tensor(PyObject* object);
 const at::Tensor& tensor_in(PyObject* object);
 
 bool is_generator(PyObject* object);

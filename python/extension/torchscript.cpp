@@ -47,6 +47,7 @@ void export_engines(const std::vector<std::pair<std::string, Engine*>>& engines,
     const bool is_last_chance = methods.empty() && engine == engines.back().second;
     if (branch_sets.empty() && !is_last_chance) continue;
     methods.push_back(api::method_of(name, engine->function.name(), branch_sets));
+    methods.back().weights = snapshot->slots.tensors();
     methods.back().select = [is_encoder = name == "encode"](const runtime::Recipe& recipe) {
       return outputs_to_export(recipe, is_encoder);
     };

@@ -114,7 +114,7 @@ uint32_t TreeReader::enroll(PyObject* container) {
 
 Tree TreeReader::read(PyObject* object) {
   if (++count_ > kMostNodes) refuse(c10::str("more than ", kMostNodes, " parts"));
-  const bool in_state = snapshot_ != nullptr && snapshot_->contains(object);
+  const bool in_state = snapshot_ != nullptr && snapshot_->reaches(object);
   if (!in_state) {
     if (auto leaf = read_leaf(object)) return *std::move(leaf);
   }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "bytecode.h"
+#include "detours.h"
 #include "graph/hasher.h"
 #include "taps.h"
 #include "trace/interception.h"
@@ -101,10 +102,12 @@ Watch::Watch(Snapshot& snapshot, Findings& findings)
       outer_hook_argument_(borrow(PyThreadState_Get()->c_profileobj)) {
   if (watches == 0) {
     collector_was_enabled = PyGC_Disable() != 0;
-    taps::install({on_tapped_call, on_tapped_lookup});
+    taps::install({on_tapped_call, on_tapped_lookup, on_tapped_attribute});
   }
   ++watches;
   current = this;
+  if (snapshot.region != nullptr && !taps::add_class(Py_TYPE(snapshot.region)))
+    observe([&] { snapshot.add_attribute(nullptr); });
   PyEval_SetProfile(on_event, nullptr);
 }
 
@@ -149,12 +152,14 @@ int Watch::on_event(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObj
   if (watch == nullptr) return 0;
   return watch->observe([&] {
     watch->announced_ = nullptr;
-    if (event == PyTrace_RETURN && frame == watch->importing_) {
-      watch->importing_ = nullptr;
+    if (event == PyTrace_RETURN && frame == watch->unwatched_) {
+      watch->unwatched_ = nullptr;
       Interception::resume();
       watch->snapshot_.catch_up_with_imports();
     }
     if (watch->findings_.refusal || Interception::hidden()) return;
+    if (std::exchange(watch->awaits_address_, false))
+      return watch->refuse(Reason::ImpureCall, "id");
     if (event == PyTrace_CALL) watch->on_call(frame);
     if (event == PyTrace_RETURN && argument != nullptr && PyModule_Check(argument))
       watch->on_module_returned(frame, argument);
@@ -190,6 +195,31 @@ int Watch::on_tapped_lookup(PyObject* module, PyObject* name) {
   });
 }
 
+int Watch::on_tapped_attribute(PyObject* instance, PyObject* name) {
+  if (current == nullptr || instance != current->snapshot_.region) return 0;
+  return on_tap([&](Watch& watch, PyFrameObject* frame) { watch.on_attribute(frame, name); });
+}
+
+void Watch::on_attribute(PyFrameObject* frame, PyObject* name) {
+  const std::string_view text = text_of(name);
+  if (text == "__dict__" && text_of(code_of(frame)->co_qualname) == "Module.__getattr__" &&
+      text_of(module_name_of(frame)) == "torch.nn.modules.module") {
+    return;
+  }
+  const bool leads_to_all = text == "__dict__" || text == "__getattribute__" ||
+                            text == "__getstate__" || text.starts_with("__reduce");
+  snapshot_.add_attribute(leads_to_all ? nullptr : name);
+}
+
+// The address of what the snapshot keeps alive is the same in every call. A model's cache may be
+// keyed by that of anything else.
+void Watch::on_address_taken(PyFrameObject* frame, PyObject* object) {
+  awaits_address_ = false;
+  if (object != nullptr && snapshot_.slots.has(object)) snapshot_.add_root(object);
+  if (kind_of(frame) != Code::Model || policy::is_library(module_name_of(frame))) return;
+  if (!snapshot_.contains(object) || is_replaceable(object)) refuse(Reason::ImpureCall, "id");
+}
+
 Code Watch::kind_of(PyFrameObject* frame) const {
   const auto known = entered_.find(code_of(frame));
   return known == entered_.end() ? Code::Model : known->second.second;
@@ -208,8 +238,8 @@ void Watch::on_call(PyFrameObject* frame) {
     }
     known = entered_.insert_or_assign(code, std::pair(globals, kind)).first;
   }
-  if (known->second.second == Code::Import) {
-    importing_ = frame;
+  if (known->second.second == Code::Unwatched) {
+    unwatched_ = frame;
     Interception::pause();
   } else if (known->second.second == Code::Output) {
     refuse(Reason::ImpureCall, "it logs or warns");
@@ -233,6 +263,13 @@ void Watch::on_module_returned(PyFrameObject* frame, PyObject* module) {
 void Watch::on_any_builtin(PyFrameObject* frame, PyObject* callee, PyObject* arguments) {
   const Py_ssize_t count = PyTuple_GET_SIZE(arguments);
   PyObject* const first = count > 0 ? PyTuple_GET_ITEM(arguments, 0) : nullptr;
+  if (PyCFunction_Check(callee) && policy::purity_of(callee) == Purity::Address) {
+    announced_ = nullptr;
+    return on_address_taken(frame, first);
+  }
+  // Such as `object.__getattribute__`.
+  if (first != nullptr && first == snapshot_.region && !PyCFunction_Check(callee))
+    snapshot_.add_attribute(nullptr);
   if (count > 1) {
     PyObject* const second = PyTuple_GET_ITEM(arguments, 1);
     // `setattr`, `delattr`, `object.__getattribute__` and their kin.
@@ -270,11 +307,15 @@ void Watch::on_builtin(PyFrameObject* frame, PyObject* function, bool is_judged)
   const Purity purity = policy::purity_of(function);
   if (purity == Purity::Pure) return;
   if (purity == Purity::ReadsValues) {
+    if (Detours::can_guard(function)) return;
     return refuse(Reason::ReadsValues, policy::name_of_builtin(function));
   }
   if (!is_judged) return;
   if (purity == Purity::Setting) return snapshot_.add_setting(function);
-  if (purity == Purity::Address && policy::is_library(module_name_of(frame))) return;
+  if (purity == Purity::Address) {
+    awaits_address_ = !policy::is_library(module_name_of(frame));
+    return;
+  }
   refuse(Reason::ImpureCall, policy::name_of_builtin(function));
 }
 

@@ -36,6 +36,7 @@ class Watch {
   static int on_event(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);
   static int on_tapped_call(PyObject* callee, PyObject* arguments);
   static int on_tapped_lookup(PyObject* module, PyObject* name);
+  static int on_tapped_attribute(PyObject* instance, PyObject* name);
   // Runs `step` on this thread's watch, if the model's code is what is running.
   template <class Step>
   static int on_tap(Step&& step);
@@ -47,6 +48,8 @@ class Watch {
   void on_module_returned(PyFrameObject* frame, PyObject* module);
   void on_builtin(PyFrameObject* frame, PyObject* function, bool is_judged);
   void on_any_builtin(PyFrameObject* frame, PyObject* callee, PyObject* arguments);
+  void on_attribute(PyFrameObject* frame, PyObject* name);
+  void on_address_taken(PyFrameObject* frame, PyObject* object);
   policy::Code kind_of(PyFrameObject* frame) const;
   void refuse(trace::Reason reason, std::string detail);
 
@@ -55,8 +58,9 @@ class Watch {
   Py_tracefunc outer_hook_;
   py::object outer_hook_argument_;
   ska::flat_hash_map<const PyCodeObject*, std::pair<PyObject*, policy::Code>> entered_;
-  const PyFrameObject* importing_ = nullptr;
-  const PyMethodDef* announced_ = nullptr;  // by the hook, and about to pass the tap
+  const PyFrameObject* unwatched_ = nullptr;  // until it returns
+  const PyMethodDef* announced_ = nullptr;    // by the hook, and about to pass the tap
+  bool awaits_address_ = false;  // the hook has announced `id`, whose argument only the tap sees
 };
 
 }  // namespace polytrace::python

@@ -38,16 +38,18 @@ _Model = TypeVar("_Model")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """What became of a model's calls. Each counts as exactly one of the first four."""
+    """What became of a model's calls. Each counts as exactly one of the first five."""
 
     replays: int
     """Ran a graph, and none of the model's Python."""
     confirmations: int
-    """Ran the model, and found that a known graph fits."""
+    """Ran the model, and found that a known graph fits or that the model was setting itself up."""
     recordings: int
     """Ran the model, and learned a new specialization."""
     fallbacks: int
     """Ran the model, and kept nothing."""
+    partial: int
+    """Ran the model, while some of its submodules were replayed."""
     graphs: int
     """Distinct graphs held."""
     disk_hits: int
@@ -157,14 +159,15 @@ def stats(model: object) -> Stats:
     """The counts of the model's calls, summed over its wrapped parts."""
     engines = _engines_in(model)
     counts = [engine.counts() for engine in engines]
-    replays, confirmations, recordings, fallbacks, disk_hits = (
-        sum(count[i] for count in counts) for i in range(5)
+    replays, confirmations, recordings, fallbacks, partial, disk_hits = (
+        sum(count[i] for count in counts) for i in range(6)
     )
     return Stats(
         replays=replays,
         confirmations=confirmations,
         recordings=recordings,
         fallbacks=fallbacks,
+        partial=partial,
         graphs=len({graph for engine in engines for graph in engine.graphs()}),
         disk_hits=disk_hits,
     )

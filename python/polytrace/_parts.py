@@ -61,7 +61,7 @@ class Installation:
             slot = "_old_forward" if name == "forward" and "_hf_hook" in attributes else name
             slot = slot if slot in attributes else name
             target = attributes.get(slot) or _method_of(model, name)
-            attributes[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options)
+            attributes[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options, model)
             self.wrappers.append(attributes[slot])
         attributes["__getstate__"] = self
         for name, override in [

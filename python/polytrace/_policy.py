@@ -20,6 +20,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
+import torch.utils._device
 
 
 class Purity(enum.IntEnum):
@@ -29,7 +30,7 @@ class Purity(enum.IntEnum):
     IMPURE = 1
     READS_VALUES = 2
     SETTING = 3  # it is pure given a global setting, which is then guarded
-    ADDRESS = 4  # `id`, which is pure only in a library: a model's cache may be keyed by it
+    ADDRESS = 4  # `id`, which is pure in a library, and of an object that is guarded
 
 
 class Holder(enum.IntEnum):
@@ -53,7 +54,7 @@ class Code(enum.IntEnum):
 
     MODEL = 0  # its globals and closure are guarded, and the built-ins that it calls are judged
     TRUSTED = 1
-    IMPORT = 2  # nothing is watched until it returns
+    UNWATCHED = 2  # until it returns: it loads code, or tells a fact about the machine
     OUTPUT = 3  # a message is being printed
     COMPILED = 4  # torch.compile or a higher-order operator is taking over
 
@@ -93,12 +94,17 @@ _TRUSTED_MODULES = _words(
 )
 
 _SPECIAL_CODE = {
-    "_find_and_load": Code.IMPORT,
+    "_find_and_load": Code.UNWATCHED,
     "_log": Code.OUTPUT,
     "_showwarnmsg": Code.OUTPUT,
     "compile_wrapper": Code.COMPILED,
     "_compute_keyset": Code.COMPILED,
 }
+# The current device is among the modes.
+_UNWATCHED_FUNCTIONS = _words(
+    """torch._ops.__getattr__ torch.cuda.is_bf16_supported torch.cuda.is_tf32_supported
+    torch.cuda.get_device_capability torch.cuda.get_device_name torch.xpu.is_bf16_supported"""
+)
 
 _PURE_MODULES = _words(
     """math cmath _operator _abc _bisect _functools _heapq _json _sre _struct _weakref
@@ -120,7 +126,7 @@ _READS_VALUES = _words(
     _to_dlpack _to_dlpack_versioned"""
 )
 _IMPURE_TENSOR_METHODS = _words(
-    """as_subclass _make_subclass _make_wrapper_subclass backward detach_ is_pinned is_set_to
+    """backward detach_ is_pinned is_set_to
     record_stream requires_grad_ retain_grad share_memory_ storage_offset _is_view _use_count"""
 )
 # The setters are those of the modes that a tape records and a replay restores.
@@ -142,7 +148,8 @@ _PURE_TORCH_FUNCTIONS = _words(
     _set_sdp_use_overrideable _get_sdp_priority_order _set_sdp_priority_order
     _cuda_getDeviceCount _xpu_getDeviceCount _mps_is_available
     _get_privateuse1_backend_name _cuda_isInBadFork set_eval_frame get_eval_frame_callback
-    set_skip_guard_eval_unsafe"""
+    set_skip_guard_eval_unsafe _pop_torch_function_stack _push_on_torch_function_stack
+    _get_function_stack_at"""
 )
 _SETTINGS = _words(
     """get_num_threads _get_default_device _get_float32_matmul_precision _get_cudnn_allow_tf32
@@ -224,6 +231,8 @@ def is_library_class(cls: type) -> bool:
 
 
 def kind_of_code(module: str, name: str) -> Code:
+    if f"{module}.{name}" in _UNWATCHED_FUNCTIONS:
+        return Code.UNWATCHED
     is_own = module.startswith("polytrace.") and module != "polytrace._sharded_layers"
     if module not in _TRUSTED_MODULES and not is_own:
         return Code.MODEL
@@ -362,6 +371,14 @@ def setting_behind(function: Callable[..., object]) -> object:
         context = decimal.getcontext()
         return context.prec, context.rounding, context.Emin, context.Emax, repr(context.traps)
     return tuple(warnings.filters) if function.__module__ == "_warnings" else function()
+
+
+def default_device() -> str | None:
+    """That of the active function modes, or None if one of them is for something else."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    if any(type(mode) is not torch.utils._device.DeviceContext for mode in modes):
+        return None
+    return " ".join(str(mode.device) for mode in modes)
 
 
 def is_pure_script(function: typing.Any) -> bool:

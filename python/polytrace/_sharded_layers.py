@@ -45,6 +45,7 @@ def share_of(whole: Tensor, cuts: Sequence[Cut], dim: int) -> Tensor:
 
 
 class ShardedLayer(nn.Module):
+    _needs_whole_calls = True  # so a model that has one is given no regions
     weight: Any
     bias: Any  # which may be None
     sharded_name: str

@@ -58,10 +58,16 @@ class ClassMethod:
 class Wrapper:
     """A callable that replays `target` where it can. Its copies and pickles are the plain one."""
 
-    __slots__ = ("__weakref__", "engine", "name", "options", "target")
+    __slots__ = ("__weakref__", "engine", "module", "name", "options", "target")
 
-    def __init__(self, target: Callable[..., Any], name: str, options: Options) -> None:
-        self.target, self.name = target, name
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        name: str,
+        options: Options,
+        module: torch.nn.Module | None = None,
+    ) -> None:
+        self.target, self.name, self.module = target, name, module
         self.configure(options)
 
     def configure(self, options: Options) -> None:
@@ -71,6 +77,9 @@ class Wrapper:
         self.engine: _C.Engine | None = _C.Engine(
             self.target, self.name, _source_of(plain), _parameters_of(plain), **vars(options)
         )
+        if self.module is not None:
+            is_method = getattr(plain, "__self__", None) is self.module
+            self.engine.add_regions(self.module, self.name.endswith(".forward") and not is_method)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self.engine is None:

@@ -145,6 +145,16 @@ class NativeCall final : public runtime::Call {
   }
 
   bool has_pointers() const override { return wrapping_.model.script.isNone(); }
+  bool is_exposed(const at::Tensor& tensor) override {
+    if (registered_.empty()) {
+      for (const at::Tensor& weight : state_->tensors) {
+        if (weight.defined() && weight.has_storage())
+          registered_.insert(weight.storage().unsafeGetStorageImpl());
+      }
+    }
+    if (registered_.count(tensor.storage().unsafeGetStorageImpl()) != 0) return false;
+    return !tensor.storage().resizable() || (has_pointers() && !tensor.requires_grad());
+  }
   bool takes_symbolic_sizes() const override { return true; }
   // All that a scripted module can read is among its attributes.
   bool vouches_for_state() const override {
@@ -231,6 +241,7 @@ class NativeCall final : public runtime::Call {
   NativeFunction::Body body_;
   runtime::Signature signature_;
   std::unique_ptr<api::ModuleState> state_;
+  ska::flat_hash_set<const c10::StorageImpl*> registered_;  // the memory of its tensors
 };
 
 }  // namespace

@@ -2,10 +2,12 @@
 
 #include <ATen/TensorUtils.h>
 #include <c10/util/strides.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 
+#include "backends/cuda/driver.h"
 #include "log/log.h"
 
 namespace polytrace::follow {
@@ -16,6 +18,24 @@ using ir::ValueId;
 
 // A larger weight costs too much to copy in every call.
 constexpr size_t kLargestCopiedWeight = size_t{64} << 10;
+// Nor is an operation worth a copy of an argument that is this much larger than its results.
+constexpr size_t kMostCopiedForAResult = 16;
+// What a segment keeps alive of tensors that eager would have freed by then.
+constexpr size_t kBytesAlwaysKept = size_t{64} << 20;
+constexpr size_t kLargestInputsKept = 8;
+
+size_t bytes_of(const ir::Metadata& tensor) {
+  return tensor.element_count() * c10::elementSize(tensor.dtype);
+}
+
+// A model may try a large tensor, and take another way if there is no memory for it.
+bool may_not_fit(const ir::Metadata& result) {
+  static const size_t host_memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  if (bytes_of(result) < kBytesAlwaysKept) return false;
+  cuda::Driver* driver = cuda::driver_for(result.device);
+  return bytes_of(result) >
+         (driver != nullptr ? driver->memory_bytes(result.device) : host_memory) / 8;
+}
 
 // The model has entered a mode, a transform or a tracer of someone else's.
 bool is_under_another_tool(const c10::impl::LocalDispatchKeySet& at_start) {
@@ -84,11 +104,14 @@ Follower::~Follower() {
 }
 
 void Follower::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  if (bytes_kept_ > std::max(kBytesAlwaysKept, kLargestInputsKept * largest_kept_))
+    segment_->run(&host_);
   auto segment = segment_;
   auto lock = segment->lock();
   if (segment->has_run()) {
     reads_.clear();
     memory_read_.clear();
+    bytes_kept_ = largest_kept_ = 0;
     lock.unlock();
     segment = segment_ = std::make_shared<Segment>(surroundings_, &runner_);
     lock = segment->lock();
@@ -105,6 +128,7 @@ void Follower::on_abandon() {
     log::debug(error.what());  // The first use of a stand-in raises it again.
   }
   reads_.clear();
+  recorder_.on_abandon();
 }
 
 void Follower::finish() {
@@ -197,11 +221,11 @@ ValueId Follower::value_of(const at::Tensor& tensor, const c10::Argument& formal
   }
 
   // A pointer or an array may change its values before the segment runs.
-  const bool is_exposed = host_.has_pointers() || !tensor.storage().resizable();
+  const bool is_exposed = host_.is_exposed(tensor);
   const bool is_weight = looks_like_a_weight(tensor, formal);
-  const bool is_copied =
-      is_exposed && !(is_weight && (!tensor.is_cpu() || tensor.nbytes() > kLargestCopiedWeight));
-  if (is_exposed && !is_copied) samples_.take(tensor);
+  const bool is_copied = is_exposed || (host_.has_pointers() && tensor.is_cpu() &&
+                                        tensor.nbytes() <= kLargestCopiedWeight);
+  if (host_.has_pointers() && !is_copied) samples_.take(tensor);
 
   const ValueId input = program.add_value(ir::Metadata::of(tensor));
   step.is_plain &= !program.values[input].is_lazy();
@@ -273,6 +297,7 @@ bool Follower::writes_only_to_a_stand_in(const Step& step) const {
   const ValueId target = step.node.arguments[0].value();
   return step.node.written.size() == 1 && target != ir::kNoValue &&
          step.node.written[0] == target && StandIn::of(step.arguments[0].toTensor()) != nullptr &&
+         (!step.arguments[0].toTensor().is_inference() || c10::InferenceMode::is_enabled()) &&
          ir::all_values(std::span(step.node.arguments).subspan(1), [&](ValueId id) {
            return program.values[id].storage != program.values[target].storage;
          });
@@ -285,6 +310,17 @@ bool Follower::try_to_put_off(Step& step, torch::jit::Stack& stack) {
   lacked_precedents_ |= prediction.kind == Prediction::Kind::Unprecedented;
   step.hands_back_argument = !step.writes && prediction.kind == Prediction::Kind::FirstArgument;
   if (prediction.kind != (step.writes ? Prediction::Kind::FirstArgument : Prediction::Kind::New))
+    return false;
+
+  size_t result_bytes = step.writes ? bytes_of(program[step.node.arguments[0]]) : 0;
+  for (const ir::Metadata& result : prediction.results) result_bytes += bytes_of(result);
+  const auto costs_too_much = [&](const Step::NewRead& read) {
+    return read.is_copied &&
+           read.tensor.nbytes() >
+               kMostCopiedForAResult * std::max(result_bytes, kLargestCopiedWeight);
+  };
+  if (std::ranges::any_of(prediction.results, may_not_fit) ||
+      std::ranges::any_of(step.reads, costs_too_much))
     return false;
 
   ++put_off_;
@@ -317,6 +353,10 @@ void Follower::commit(Step& step) {
       transposition.traits = traits_of(program, transposition);
     }
     reads_[read.tensor.unsafeGetTensorImpl()] = {read.id, read.tensor, copy};
+    if (read.is_copied || !host_.may_hold(read.tensor)) {
+      bytes_kept_ += read.tensor.nbytes();
+      largest_kept_ = std::max(largest_kept_, read.tensor.nbytes());
+    }
     if (!read.is_copied) memory_read_.insert(read.tensor.storage().unsafeGetStorageImpl());
   }
   program.nodes.push_back(std::move(step.node));

@@ -26,6 +26,7 @@ class Follower final : public trace::Interceptor {
 
   void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
   void on_hidden_read() override { recorder_.on_hidden_read(); }
+  void on_unseen_write() override { segment_->run(&host_); }
   void on_abandon() override;
   void on_end() noexcept override { recorder_.on_end(); }
 
@@ -66,6 +67,8 @@ class Follower final : public trace::Interceptor {
   ska::flat_hash_map<const c10::TensorImpl*, Read> reads_;
   ska::flat_hash_set<const c10::StorageImpl*> memory_read_;  // where it lies
   WeightSamples samples_;
+  size_t bytes_kept_ = 0;  // of the segment's inputs, apart from the model's own
+  size_t largest_kept_ = 0;
   int64_t put_off_ = 0;
   int64_t run_at_once_ = 0;
   bool lacked_precedents_ = precedents_ == nullptr;

@@ -54,7 +54,9 @@ c10::DimVector strides_in(std::span<const char> order, c10::IntArrayRef sizes) {
 // These choose by their sizes among ways that lay their results out differently.
 bool lays_out_by_size(const Program& program, const Node& node) {
   const std::string& name = node.op.operator_name().name;
-  if (name == "aten::einsum" || name.starts_with("aten::fft_")) return true;
+  if (name == "aten::einsum" || name == "aten::roll" || name == "aten::glu" ||
+      name.starts_with("aten::fft_"))
+    return true;
   return name.find("conv") != name.npos && !ir::all_values(node.arguments, [&](ValueId id) {
            const Metadata& tensor = program.values[id];
            return !c10::is_channels_last_strides_3d(c10::IntArrayRef(tensor.sizes),

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <typeinfo>
 #include <utility>
@@ -123,6 +124,18 @@ at::Tensor StandIn::like(const at::Tensor& view, const StandIn& base, ir::ValueI
                                            base.segment, id);
   copy_tensor_metadata(view.unsafeGetTensorImpl(), copy.get(), base.version_counter(),
                        /*allow_tensor_metadata_change=*/true);
+  // Gradients, and `_base`, go by this.
+  namespace autograd = torch::autograd;
+  if (const auto* meta = autograd::impl::get_view_autograd_meta(view);
+      meta != nullptr && meta->has_bw_view()) {
+    const autograd::ViewInfo& info = meta->get_backward_view();
+    autograd::ViewInfo same(info.base_,
+                            info.has_view_fn() ? info.view_fn().clone_and_set() : nullptr,
+                            info.has_view_fn() ? info.rev_view_fn() : nullptr);
+    copy->set_autograd_meta(std::make_unique<autograd::DifferentiableViewMeta>(
+        copy.get(), std::move(same), std::nullopt, meta->shared_view_info(),
+        meta->get_creation_meta()));
+  }
   return at::Tensor(std::move(copy));
 }
 

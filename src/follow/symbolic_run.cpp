@@ -40,13 +40,6 @@ SymbolicRun::SymbolicRun(const ir::Inputs& inputs, trace::Host& host, trace::Rec
     if (!refusal_) refusal_ = {Reason::ReadsValues, "through a data pointer", host_.locate()};
   };
   if (pins_sizes) generalizer_.pin_everything(host.locate());
-  // A proxy would cut it off from its gradient.
-  if (c10::GradMode::is_enabled() &&
-      std::ranges::any_of(inputs.tensors, &at::Tensor::requires_grad)) {
-    arguments_ = inputs.tensors;
-    give_up({Reason::NeedsGradients, "call the model under torch::NoGradGuard", {}});
-    return;
-  }
   for (size_t id = 0; id < inputs.tensors.size(); ++id)
     arguments_.push_back(generalizer_.proxy_for(id, inputs.tensors[id]));
 }
@@ -54,6 +47,13 @@ SymbolicRun::SymbolicRun(const ir::Inputs& inputs, trace::Host& host, trace::Rec
 // What the model has done to an argument's metadata, it has done to the caller's tensor.
 SymbolicRun::~SymbolicRun() {
   settle_proxies();
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    const at::Tensor& given = inputs_.tensors[i];
+    if (!arguments_[i].requires_grad() || !arguments_[i].is_leaf() || given.is_inference())
+      continue;
+    given.set_requires_grad(true);
+    given.mutable_grad() = arguments_[i].grad();
+  }
   for (size_t i = 0; i < settled_as_.size(); ++i) {
     if (!ir::same_view(arguments_[i].tensor_data(), settled_as_[i]))
       inputs_.tensors[i].unsafeGetTensorImpl()->shallow_copy_from(arguments_[i].getIntrusivePtr());
@@ -65,8 +65,8 @@ void SymbolicRun::on_operation(const c10::OperatorHandle& op, torch::jit::Stack&
   const std::vector<c10::IValue> given(stack.begin() + static_cast<ptrdiff_t>(base), stack.end());
   if (trace::announces_data_assignment(op))
     give_up({Reason::ChangesState, "it assigns to a tensor's data", host_.locate()});
-  if (std::ranges::any_of(given, has_own_gradient))
-    give_up({Reason::NeedsGradients, "it asks for a tensor's gradient", host_.locate()});
+  if (c10::GradMode::is_enabled() || std::ranges::any_of(given, has_own_gradient))
+    give_up({Reason::NeedsGradients, "it asks for gradients itself", host_.locate()});
   if (refusal_) give_up(*refusal_);
 
   if (!refusal_) note_effects(op, given);
@@ -161,10 +161,18 @@ trace::Generalization SymbolicRun::conclude(std::span<const c10::IValue> outputs
   }
 }
 
+bool SymbolicRun::is_possible(const ir::Inputs& inputs) {
+  return !c10::GradMode::is_enabled() &&
+         std::ranges::none_of(inputs.tensors,
+                              [](const at::Tensor& input) { return input.requires_grad(); });
+}
+
 bool SymbolicRun::is_to_blame_for(const std::exception& error) {
   const std::string message = log::first_line(error.what());
-  return std::ranges::any_of(std::array{"SymInt", "symbolic", "size expression"},
-                             [&](const char* sign) { return message.find(sign) != message.npos; });
+  return dynamic_cast<const c10::Error*>(&error) != nullptr &&
+         std::ranges::any_of(
+             std::array{"SymInt", "symbolic sizes", "symbolic division", "size expression"},
+             [&](const char* sign) { return message.find(sign) != message.npos; });
 }
 
 void SymbolicRun::give_up(trace::Refusal refusal) {

@@ -19,13 +19,18 @@ const c10::StorageImpl* memory_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+uint32_t version_in(c10::VariableVersion counter) {
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
 size_t offset_of(const at::Tensor& tensor) { return tensor.storage_offset() * tensor.itemsize(); }
 
 }  // namespace
 
 uint64_t WeightSamples::hash_of(const Sample& sample) {
   const auto memory = sample.memory.lock();
-  if (!memory || memory->nbytes() < sample.offset + sample.bytes) return sample.hash;
+  if (!memory) return sample.hash;
+  if (memory->nbytes() < sample.offset + sample.bytes) return 0;
   const char* first = static_cast<const char*>(memory->data()) + sample.offset;
   std::array<char, kPlaces * kBytesInAPlace> taken{};
   for (size_t place = 0; place < kPlaces; ++place) {
@@ -36,7 +41,8 @@ uint64_t WeightSamples::hash_of(const Sample& sample) {
 }
 
 bool WeightSamples::has_changed(const Sample& sample) {
-  const bool differs = hash_of(sample) != sample.hash;
+  const bool differs =
+      hash_of(sample) != sample.hash || version_in(sample.counter) != sample.version;
   saw_change_ |= differs;
   return differs;
 }
@@ -52,6 +58,8 @@ void WeightSamples::take(const at::Tensor& weight) {
     return;
   }
   sample.hash = hash_of(sample);
+  sample.counter = weight.unsafeGetTensorImpl()->version_counter();
+  sample.version = version_in(sample.counter);
   samples_.emplace(memory_of(weight), std::move(sample));
 }
 

@@ -28,6 +28,8 @@ class WeightSamples {
     size_t offset;
     size_t bytes;
     uint64_t hash = 0;
+    c10::VariableVersion counter{c10::VariableVersion::DISABLED};  // which another thread may raise
+    uint32_t version = 0;
   };
 
   static uint64_t hash_of(const Sample& sample);

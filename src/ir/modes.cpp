@@ -1,7 +1,6 @@
 #include "ir/modes.h"
 
 #include <ATen/Context.h>
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
@@ -132,7 +131,6 @@ ModeScope::~ModeScope() {
 }
 
 std::optional<std::string> foreign_mode() {
-  if (at::impl::torch_function_mode_enabled()) return "a torch function mode is active";
   const auto included = c10::impl::tls_local_dispatch_key_set().included_;
   const auto foreign = included - c10::default_included_set;
   if (foreign.empty()) return std::nullopt;

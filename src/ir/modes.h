@@ -51,7 +51,7 @@ class ModeScope {
   std::optional<c10::InferenceMode> inference_;
 };
 
-// Names a tracer, transform or mode of someone else's that is active on this thread.
+// Names a tracer, transform or dispatch mode of someone else's that is active on this thread.
 std::optional<std::string> foreign_mode();
 
 }  // namespace polytrace::ir

@@ -73,7 +73,8 @@ class Printer {
     if (node.kernel != nullptr) op += c10::str("@", node.kernel->backend);
     out_ << indent_ << c10::Join(", ", results) << (results.empty() ? "" : " = ") << op << "("
          << c10::Join(", ", arguments) << ")";
-    if (node.value_guard) out_ << " must be " << node.results[0].constant;
+    if (node.value_guard && results.empty()) out_ << " must be " << node.results[0].constant;
+    if (node.value_guard && !results.empty()) out_ << " must have these sizes";
     if (node.error) out_ << " must raise";
     if (node.modes != 0)
       out_ << " with " << program_.modes[node.modes].difference_from(program_.modes[0]);

@@ -109,9 +109,18 @@ bool Program::has(Traits any) const {
 std::string Program::answers() const {
   std::string all;
   for (const Node& node : nodes) {
-    if (node.value_guard) all += node.results[0].constant.toBool() ? 'y' : 'n';
+    if (!node.value_guard) continue;
+    for (const Argument& result : node.results) all += c10::str(result.constant, ";");
+    for_each_value(node.results,
+                   [&](ValueId id) { all += c10::str(c10::IntArrayRef(values[id].sizes)); });
   }
   return all;
+}
+
+void Program::let_go_of_weights() {
+  for (Value& value : values) {
+    if (value.slot != kNoSlot) value.state.reset();
+  }
 }
 
 bool is_wrapped_number(const c10::IValue& value) {
@@ -160,8 +169,9 @@ bool same_constant(const c10::IValue& a, const c10::IValue& b) {
 }
 
 bool same_view(const at::Tensor& a, const at::Tensor& b) {
-  return a.is_same(b) || (a.has_storage() && b.has_storage() && a.is_alias_of(b) &&
-                          a.storage_offset() == b.storage_offset() && Metadata::of(a).describes(b));
+  return a.is_same(b) ||
+         (a.defined() && b.defined() && a.has_storage() && b.has_storage() && a.is_alias_of(b) &&
+          a.storage_offset() == b.storage_offset() && Metadata::of(a).describes(b));
 }
 
 at::Tensor span_of(const at::Tensor& tensor) {
@@ -202,8 +212,8 @@ c10::OperatorHandle find_operator(std::string_view name) {
 
 bool same_program(const Program& a, const Program& b) {
   const auto same_value = [](const Value& x, const Value& y) {
-    return x.origin == y.origin && x.dtype == y.dtype && x.rank() == y.rank() &&
-           (!x.state.defined() || same_view(x.state, y.state));
+    return x.origin == y.origin && x.dtype == y.dtype && x.rank() == y.rank() && x.slot == y.slot &&
+           (x.slot != kNoSlot || same_view(x.state, y.state));
   };
   const auto same_node = [&](const Node& x, const Node& y) {
     return x.op == y.op && a.modes[x.modes] == b.modes[y.modes] && !x.error == !y.error &&

@@ -21,14 +21,16 @@ namespace polytrace::ir {
 
 using ValueId = int32_t;
 inline constexpr ValueId kNoValue = -1;
+inline constexpr int32_t kNoSlot = -1;
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 // What a call is given, each tensor once. For a program, one for each value from outside that has
-// no `state`.
+// neither a `state` nor a `slot`.
 struct Inputs {
   std::vector<at::Tensor> tensors;
   std::vector<at::Generator> generators;
+  std::vector<at::Tensor> weights;  // what the model has in each of its slots now
 
   // Every size of every tensor: the values of the symbols.
   std::vector<int64_t> sizes() const;
@@ -60,6 +62,7 @@ struct Value : Metadata {
   Origin origin = Origin::Result;
   ValueId storage = kNoValue;    // the first value that lived in the same memory
   at::Tensor state;              // the model's own tensor, unless each run is given one
+  int32_t slot = kNoSlot;        // its position among a run's weights, if it has one
   bool restores_layout = false;  // a plan must give it these strides, and memory of its own
 
   bool is_outside() const { return origin != Origin::Result; }
@@ -113,7 +116,7 @@ struct Node {
   const Kernel* kernel = nullptr;  // null for what the dispatcher finds
   bool implicit = false;           // stands for `.data`, which never reaches the dispatcher
   bool casts_weight = false;       // a cast whose result is assigned to a weight's `.data`
-  bool value_guard = false;        // the model branched on its answer, which a replay must get too
+  bool value_guard = false;        // the model saw its answer or sizes, which a replay must get too
   std::exception_ptr error;        // it raised this, and the model went on
 
   // Whether it has any of these.
@@ -142,8 +145,10 @@ struct Program {
   uint16_t index_of(const Modes& wanted);
   // Whether a node has any of these.
   bool has(Traits any) const;
-  // What the model was told about its masks, a character for each question.
+  // What the model was told by its value guards.
   std::string answers() const;
+  // Leaves the weights that have a slot to each run, so that it keeps none of them alive.
+  void let_go_of_weights();
 };
 
 template <class Visit>

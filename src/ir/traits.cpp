@@ -54,11 +54,17 @@ constexpr auto kTable = std::to_array<Row>({
      "view_as_real view_as_complex real imag slice narrow select unbind split chunk "
      "split_with_sizes tensor_split"},
     {kView | kCopiesIfItMust, 0, "reshape reshape_as flatten"},
+    {kSizedByValues, 0,
+     "index where nonzero nonzero_numpy argwhere masked_select bincount _unique2 "
+     "unique_consecutive "
+     "repeat_interleave.Tensor repeat_interleave.self_Tensor "
+     "tensor_split.tensor_indices_or_sections"},
     {kMayRefuse, 0,
      "index _unsafe_index index_select gather embedding one_hot index_put _index_put_impl "
      "index_add "
      "index_copy index_fill scatter scatter_add bucketize topk narrow_copy prelu _weight_norm "
-     "_pad_circular reflection_pad1d reflection_pad2d reflection_pad3d instance_norm"},
+     "_pad_circular reflection_pad1d reflection_pad2d reflection_pad3d instance_norm avg_pool3d "
+     "masked_fill.Tensor masked_fill_.Tensor"},
 });
 
 bool is_aten(const c10::OperatorHandle& op) {
@@ -113,6 +119,15 @@ bool resamples_by_layout(const Program& program, const Node& node) {
          !std::ranges::all_of(node.arguments, is_whole, &Argument::constant);
 }
 
+// `where` and indexing count a mask's elements in only some of their uses.
+bool has_fixed_sizes(const Program& program, const Node& node) {
+  if (node.op.operator_name().name == "aten::where") return node.arguments.size() > 1;
+  const Argument* indices = node.find("indices");
+  return indices != nullptr && all_values({indices, 1}, [&](ValueId id) {
+           return c10::elementSize(program.values[id].dtype) > 1;
+         });
+}
+
 // A whole number may be divided by zero, a padding may reach past its input, and a size that is
 // given for a result may be the wrong one.
 bool may_refuse(const Program& program, const Node& node) {
@@ -135,6 +150,7 @@ bool may_refuse(const Program& program, const Node& node) {
            std::ranges::any_of(amounts.toListRef(),
                                [](const auto& amount) { return amount.toInt() < 0; });
   }
+  if (name == "aten::linear") return !node["bias"].is_none() && program[node["bias"]].rank() != 1;
   return mentions("repeat_interleave") && !node["output_size"].is_none();
 }
 
@@ -167,6 +183,7 @@ Traits traits_of(const Program& program, const Node& node) {
   if (const Argument* exponent = (traits & kSteep) != 0 ? node.find("exponent") : nullptr) {
     if (exponent->number().value_or(0) >= 1) traits &= ~kSteep;
   }
+  if ((traits & kSizedByValues) != 0 && has_fixed_sizes(program, node)) traits &= ~kSizedByValues;
   // A copy that is still on its way must not be read to give it other strides.
   if ((traits & kIgnoresLayout) != 0 &&
       (has("non_blocking", 1) || resamples_by_layout(program, node) ||

@@ -32,6 +32,7 @@ enum Trait : uint16_t {
   kView = 1 << 12,  // its results lie in its first argument's memory, which it does not read
   kCopiesIfItMust = 1 << 13,  // a view only where the strides allow one
   kMayRefuse = 1 << 14,       // arguments that its shape rule accepts
+  kSizedByValues = 1 << 15,   // those of its integer or boolean arguments
 };
 using Traits = uint16_t;
 

@@ -8,7 +8,7 @@ namespace {
 const char* fault_of(const ir::Program& program, const ir::Node& node, c10::Device device) {
   if (node.is(ir::kBarrier | ir::kCommunicates)) return "is not one of PyTorch's";
   if (node.is(ir::kDraws)) return "draws random numbers";
-  if (node.value_guard) return "reads a mask";
+  if (node.value_guard) return "reads a tensor's values";
   const char* fault =
       node.error || !node.is(ir::kCapturable) ? "is not known to allow it" : nullptr;
   // A graph would keep the value that a CPU scalar had when it was captured.

@@ -25,6 +25,8 @@ class CaptureCache {
   CaptureCache(size_t most_graphs, double share_of_memory)
       : most_graphs_(most_graphs), share_of_memory_(share_of_memory) {}
 
+  // They all keep to the one share of memory.
+  void allow_more(size_t graphs) { most_graphs_ += graphs; }
   // Null for a plan that can never be captured. The plan must outlive its slot.
   std::shared_ptr<Slot> admit(const Plan& plan);
   // Launches the plan's graph if it has one. Otherwise runs the plan, and may then capture it.
@@ -40,7 +42,7 @@ class CaptureCache {
   std::vector<std::shared_ptr<Slot>> holders();
   void note_obstacle(std::string_view obstacle);
 
-  const size_t most_graphs_;
+  std::atomic<size_t> most_graphs_;
   const double share_of_memory_;
 
   std::mutex mutex_;  // for the three below, every slot and the pools

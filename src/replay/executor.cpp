@@ -11,7 +11,7 @@
 namespace polytrace::replay {
 namespace {
 
-constexpr size_t kMostCaptures = 16;
+constexpr size_t kMostCaptures = 16;              // for each function
 constexpr double kCapturesShareOfMemory = 0.125;  // of each device
 // The arena is shared by the whole process.
 constexpr size_t kIdleArenaBytes = size_t{2} << 30;
@@ -42,6 +42,8 @@ std::vector<c10::IValue> Executor::run(const Executable& executable, const Run& 
   const auto trim = c10::make_scope_exit([] { cpu::trim_arena(kIdleArenaBytes); });
   return executable.slot ? captures_.run(executable.slot, run) : executable.plan->run(run);
 }
+
+void Executor::add_user() { captures_.allow_more(kMostCaptures); }
 
 void Executor::make_room() { cpu::trim_arena(kArenaBytesBesideEager); }
 

@@ -39,6 +39,19 @@ void expect_error(const Node& node, torch::jit::Stack& stack, trace::Interceptor
   throw Diverged(ir::name_of(node.op) + " no longer raises");
 }
 
+bool gives_same_answer(const ir::Program& program, const Node& node,
+                       const torch::jit::Stack& results) {
+  const auto has_sizes = [&](const at::Tensor& tensor, ValueId id) {
+    return tensor.sizes().equals(program.values[id].sizes);
+  };
+  return std::ranges::equal(
+      results, node.results, [&](const c10::IValue& got, const ir::Argument& taped) {
+        return taped.kind == ir::Argument::Kind::Constant
+                   ? ir::same_constant(got, taped.constant)
+                   : std::ranges::equal(ir::tensors_in(got), taped.values, has_sizes);
+      });
+}
+
 }  // namespace
 
 Plan::Plan(ir::Program program)
@@ -67,10 +80,12 @@ std::vector<c10::IValue> Plan::run(const Run& run) const {
 
 Plan::Registers Plan::start(const ir::Inputs& inputs) const {
   Registers registers(program_.values.size());
-  size_t id = 0;
-  for (const at::Tensor& tensor : inputs.tensors) {
-    while (!program_.values.at(id).is_outside() || program_.values[id].state.defined()) ++id;
-    registers[id++] = tensor;
+  size_t next = 0;
+  for (size_t id = 0; id < registers.size(); ++id) {
+    const ir::Value& value = program_.values[id];
+    if (!value.is_outside() || value.state.defined()) continue;
+    registers[id] =
+        value.slot == ir::kNoSlot ? inputs.tensors.at(next++) : inputs.weights.at(value.slot);
   }
   return registers;
 }
@@ -101,8 +116,7 @@ void Plan::run_nodes(size_t first, size_t end, Registers& registers, const Run& 
       stack.push_back(materialize(argument, registers, run));
     if (node.has_effect()) note_effects(node, stack, registers, run.journal);
     (node.error ? expect_error : dispatch)(node, stack, run.interceptor);
-    if (node.value_guard && stack[0].toBool() != node.results[0].constant.toBool())
-      throw OtherAnswer();
+    if (node.value_guard && !gives_same_answer(program_, node, stack)) throw OtherAnswer();
     store_results(node, stack, registers, run);
     // A weight's wider copy is still a parameter, and matrix products choose their path by that.
     if (node.implicit && makes_parameters_ && run.interceptor == nullptr &&

@@ -17,9 +17,9 @@ struct Diverged : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A question about a mask got the answer for which this plan was not made.
+// A value guard got an answer for which this plan was not made.
 struct OtherAnswer : Diverged {
-  OtherAnswer() : Diverged("a mask gave the other answer") {}
+  OtherAnswer() : Diverged("a value guard gave another answer") {}
 };
 
 // What one run of a plan works with.

@@ -47,6 +47,7 @@ Binding::Binding(StateId state, std::shared_ptr<CachedSpecialization> entry, tra
       branch_set(std::move(branch_set)),
       answers(tape.answers()),
       cast_weights_(trace::cast_weights(tape)) {
+  tape.let_go_of_weights();
   std::ranges::copy_if(tape.values, std::back_inserter(weights_),
                        [](const ir::Value& value) { return value.state.defined(); });
   tape_ = std::make_shared<trace::Tape>(std::move(tape));
@@ -74,6 +75,14 @@ std::shared_ptr<const replay::Executable> Binding::executable(Plans& plans) {
 std::shared_ptr<const replay::Executable> Binding::executable_if_made() const {
   const std::scoped_lock lock(mutex_);
   return executable_;
+}
+
+void Binding::drop_capture(Plans& plans) {
+  auto executable = executable_if_made();
+  if (!executable || !executable->slot) return;
+  executable = plans.executor.with_capture(*executable);
+  const std::scoped_lock lock(mutex_);
+  executable_.swap(executable);
 }
 
 std::shared_ptr<Binding> Cache::binding(const std::string& key) {
@@ -186,6 +195,17 @@ void Cache::forget(StateId state) {
   const auto depends = [&](const auto& held) { return held.state == state; };
   bindings_.erase_if(depends, discarded);
   derivations_.erase_if(depends, discarded);
+}
+
+void Cache::drop_captures(StateId state, Plans& plans) {
+  std::vector<std::shared_ptr<Binding>> found;
+  std::unique_lock lock(mutex_);
+  for (const auto& [key, latest] : bindings_.items()) {
+    for (auto binding = latest; binding && binding->state == state; binding = binding->alternative)
+      found.push_back(binding);
+  }
+  lock.unlock();
+  for (const auto& binding : found) binding->drop_capture(plans);
 }
 
 void Cache::forget_outdated() {

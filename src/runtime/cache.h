@@ -64,13 +64,14 @@ class Binding {
   // Made on first use, since many calls never come again.
   std::shared_ptr<const replay::Executable> executable(Plans& plans);
   std::shared_ptr<const replay::Executable> executable_if_made() const;
+  void drop_capture(Plans& plans);
 
   const StateId state;
   const std::shared_ptr<CachedSpecialization> entry;
   const Recipe recipe;
   const std::shared_ptr<BranchSet> branch_set;
   const std::string answers;
-  // An earlier binding of the same call, whose masks gave other answers.
+  // An earlier binding of the same call, whose value guards got other answers.
   std::shared_ptr<Binding> alternative;
 
  private:
@@ -110,6 +111,7 @@ class Cache {
   std::vector<uint64_t> graph_hashes() const;
 
   void forget(StateId state);
+  void drop_captures(StateId state, Plans& plans);
   // Drops the captured bindings whose weights have since moved or changed their type. Nothing else
   // tells a function or a C++ module that it has left the GPU, where its CUDA graphs remain.
   void forget_outdated();

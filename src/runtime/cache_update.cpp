@@ -137,6 +137,10 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
       update.from_disk = true;
     }
   }
+  if (watched.is_one_off && update.entry && !foreseen && !early) {
+    update.entry = cache.add(update.entry);
+    return update;
+  }
   // An equal tape does not prove that no value was read: only a pass without data does.
   if (!update.entry || !code || !update.entry->was_generalized_with(*code) || !foreseen) {
     trace::Generalization general = early ? *std::move(early) : generalize(watched);
@@ -157,6 +161,7 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
       update.derivation =
           std::make_shared<Derivation>(signature.state, watched.keys.context, update.entry,
                                        watched.tape, std::move(general), watched.recipe);
+      update.derivation->tape.let_go_of_weights();
     }
   } else {
     update.entry = cache.add(update.entry);

@@ -12,8 +12,9 @@ namespace polytrace::runtime {
 struct CacheUpdate {
   std::shared_ptr<CachedSpecialization> entry;
   std::shared_ptr<BranchSet> branch_set;
-  std::shared_ptr<Derivation> derivation;  // the one that the call followed
-  bool recorded = false;                   // as opposed to confirmed
+  std::shared_ptr<Derivation>
+      derivation;         // the one that the call followed, unless it is left unbound
+  bool recorded = false;  // as opposed to confirmed
   bool from_disk = false;
   bool new_guards = false;  // for a recorded graph, or as an alternative for a known one
 };
@@ -25,6 +26,7 @@ struct Watched {
   trace::Tape tape;
   Recipe recipe;
   std::optional<trace::Generalization> general;  // if the call itself had symbolic sizes
+  bool is_one_off = false;                       // and so not worth a pass without data
 };
 
 // Also makes sure of guards that stand alone, for a new size or an export.

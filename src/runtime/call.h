@@ -41,6 +41,9 @@ struct Outcome {
   Recipe recipe;
 };
 
+// What a model's regions made of a call that could not be replayed whole.
+enum class Regions : uint8_t { None, Learning, Served };
+
 // Methods throw trace::Refused for what cannot be replayed. Those that run the model keep its
 // result for the caller and let its errors through.
 class Call : public trace::Host {
@@ -56,6 +59,14 @@ class Call : public trace::Host {
   virtual std::string describe_state_change() { return "the model's state changed"; }
 
   virtual void run() = 0;
+  virtual bool has_regions() const { return false; }
+  // As `run`, while its submodules are replayed where they can be.
+  virtual Regions run_with_regions() {
+    run();
+    return Regions::None;
+  }
+  // Whether a replay of it would save more than the checks cost.
+  virtual bool is_worth_replaying(const trace::Tape& /*tape*/) { return true; }
   // `stand_ins`, unless empty, take the place of the input tensors.
   virtual void run_watched(std::span<const at::Tensor> stand_ins) = 0;
   // Whether a size cannot be read unnoticed, so that the call itself may have symbolic ones.

@@ -18,6 +18,11 @@ std::unique_ptr<store::Store> open_disk(const Options& options) {
   return folder && !folder->empty() ? std::make_unique<store::Store>(*folder) : nullptr;
 }
 
+// Whether a part of the model may fare better than the whole.
+bool may_spare_regions(Reason reason) {
+  return reason != Reason::NeedsGradients && reason != Reason::TooSmall;
+}
+
 }  // namespace
 
 struct Function::Identified {
@@ -25,6 +30,7 @@ struct Function::Identified {
   Keys keys;
   std::optional<Refusal> refusal;
   bool state_is_new = false;
+  bool answer_is_new = false;  // to a value guard
 
   explicit Identified(Call& call) {
     refusal = attempt(call, [&] {
@@ -36,22 +42,40 @@ struct Function::Identified {
   }
 };
 
-Function::Function(std::string name, std::string source, Options options)
-    : options_(std::move(options)),
-      disk_(open_disk(options_)),
-      report_(std::move(name), std::move(source), options_.strict) {
-  if (options_.exact && options_.precision != Precision::Full) {
+Function::Shared::Shared(Options given) : options(std::move(given)), disk(open_disk(options)) {
+  if (options.exact && options.precision != Precision::Full) {
     throw std::invalid_argument("exact keeps every bit of eager's result, which FP8 cannot");
   }
 }
 
-void Function::operator()(Call& call) {
-  if (stands_aside()) return call.run();
+Function::Function(std::string name, std::string source, Options options)
+    : shared_(std::make_shared<Shared>(std::move(options))),
+      report_(std::move(name), std::move(source),
+              shared_->options.strict ? Report::Tone::Strict : Report::Tone::Warns) {}
+
+Function::Function(std::string name, Function& whole)
+    : shared_(whole.shared_), is_region_(true), report_(std::move(name), {}, Report::Tone::Silent) {
+  shared_->plans.executor.add_user();
+}
+
+Service Function::operator()(Call& call) {
+  if (stands_aside()) {
+    call.run();
+    return Service::Fallback;
+  }
   Identified known(call);
-  if (known.refusal) return fall_back(call, *known.refusal);
-  if (!known.state_is_new && call.vouches_for_state() && replay(call, known)) return;
-  if (const auto refusal = reason_to_skip(call, known.keys)) return fall_back(call, *refusal);
-  watch(call, known, /*on_request=*/false);
+  if (known.refusal) {
+    fall_back(call, *known.refusal);
+    return Service::Fallback;
+  }
+  if (!known.state_is_new && call.vouches_for_state()) {
+    if (const auto service = replay(call, known)) return *service;
+  }
+  if (const auto refusal = reason_to_skip(call, known.keys)) {
+    schedule_.skipped(known.keys, fall_back(call, *refusal));
+    return Service::Fallback;
+  }
+  return watch(call, known, /*on_request=*/false).was_followed ? Service::Plan : Service::Watch;
 }
 
 WatchResult Function::force_watch(Call& call) {
@@ -61,23 +85,34 @@ WatchResult Function::force_watch(Call& call) {
   return {known.refusal};
 }
 
-bool Function::replay(Call& call, Identified& known) {
-  Replayer replayer(cache_, plans_, following_, call, *known.signature, known.keys);
+std::vector<std::shared_ptr<BranchSet>> Function::branch_sets(StateId state) const {
+  if (latest_is_unbound_) {
+    throw std::runtime_error(
+        name() + " has had other numbers in each of its latest calls, and a " +
+        "file holds one set. Repeat the call to export, or give inputs and sizes");
+  }
+  return cache_.branch_sets(state);
+}
+
+std::optional<Service> Function::replay(Call& call, Identified& known) {
+  Replayer replayer(cache_, shared_->plans, following_, call, *known.signature, known.keys);
   bool served = false;
   if (const auto failure = attempt(call, [&] {
-        served = replayer.from_binding() || (!options_.confirm && replayer.on_guards());
-        if (served && !options_.verify) call.deliver(replayer.recipe, std::move(replayer.outputs));
+        served = replayer.from_binding() || (!options().confirm && replayer.on_guards());
+        if (served && !options().verify) call.deliver(replayer.recipe, std::move(replayer.outputs));
       })) {
     recover(call, known.keys, replayer.journal, failure->detail);
-    return true;
+    return Service::Fallback;
   }
   known.state_is_new = replayer.found_weights_moved;
-  if (!served) return false;
+  known.answer_is_new = replayer.got_other_answer;
+  if (!served) return std::nullopt;
+  latest_is_unbound_ = false;
   report_.replayed(replayer.entry.get());
-  schedule_.replayed(known.keys.family);
-  if (options_.verify)
-    verify(call, replayer.recipe, std::move(replayer.outputs), replayer.journal, options_);
-  return true;
+  schedule_.replayed(known.keys);
+  if (options().verify)
+    verify(call, replayer.recipe, std::move(replayer.outputs), replayer.journal, options());
+  return Service::Plan;
 }
 
 // Bad values fail in a replay as they would in eager, so the model gets to raise its own error.
@@ -91,25 +126,30 @@ void Function::recover(Call& call, const Keys& keys, replay::Journal& journal,
   });
   cache_.unbind(keys.binding);
   const Refusal refusal{Reason::InternalError, "its replay went wrong: " + failure, {}};
-  schedule_.refused(keys.family, keys.exact, refusal);
+  schedule_.refused(keys, refusal);
   report_.fell_back(refusal);
 }
 
 std::optional<Refusal> Function::reason_to_skip(Call& call, const Keys& keys) {
-  if (options_.strict || !schedule_.is_waiting(keys.family)) return std::nullopt;
-  return schedule_.skip(keys.family, keys.exact, call.edited_since_refusal());
+  if (report_.is_strict() || !schedule_.is_waiting(keys)) return std::nullopt;
+  return schedule_.skip(keys, call.edited_since_refusal());
 }
 
-WatchedRun::Manner Function::manner_of_watching(Call& call, const Keys& keys, bool on_request) {
+WatchedRun::Manner Function::manner_of_watching(Call& call, const ir::Inputs& inputs,
+                                                const Keys& keys, bool on_request) {
   using Sizes = WatchedRun::Sizes;
   if (on_request) return {};
-  const bool was_refused = schedule_.was_refused(keys.family);
+  const bool was_refused = schedule_.was_refused(keys);
   WatchedRun::Manner manner{was_refused ? nullptr : following_.precedents()};
   if (!call.takes_symbolic_sizes()) return manner;
+  if (!follow::SymbolicRun::is_possible(inputs)) {
+    manner.sizes = call.vouches_for_state() ? Sizes::Plain : Sizes::Known;
+    return manner;
+  }
   const auto admitting = cache_.derivations(keys.context, keys.sizes);
   const bool has_guards = !call.vouches_for_state() && !was_refused && !admitting.empty() &&
                           !admitting[0]->tape.guesses_aliases &&
-                          (!options_.confirm || cache_.binding(keys.binding));
+                          (!options().confirm || cache_.binding(keys.binding));
   manner.sizes = has_guards ? Sizes::Known : needs_plain_sizes_ ? Sizes::Pinned : Sizes::Symbolic;
   return manner;
 }
@@ -120,8 +160,9 @@ WatchResult Function::watch(Call& call, const Identified& known, bool on_request
   if (const auto refusal = attempt(call, [&] {
         trace::Interception::check_possible();
         signature = &call.prepare_to_watch();
-        run = std::make_unique<WatchedRun>(call, signature->inputs, following_,
-                                           manner_of_watching(call, known.keys, on_request));
+        run = std::make_unique<WatchedRun>(
+            call, signature->inputs, following_,
+            manner_of_watching(call, signature->inputs, known.keys, on_request));
       })) {
     fall_back(call, *refusal);
     return {refusal};
@@ -137,32 +178,44 @@ WatchResult Function::watch(Call& call, const Identified& known, bool on_request
 
 WatchResult Function::learn_from(WatchedRun& run, Call& call, const Signature& signature,
                                  const Identified& known, bool on_request) {
-  // The schedule keeps to the family that the next such call will be looked up under.
-  const uint64_t family = known.keys.family;
   const bool is_new = !call.vouches_for_state() && !cache_.binding(known.keys.binding);
+  const bool was_followed = run.has_followed();
   Keys keys;
   CacheUpdate update{};
   bool has_learned = false;
+  // The schedule keeps to the family that the next such call will be looked up under.
+  const auto scheduled = [&] {
+    Keys same = keys;
+    same.family = known.keys.family;
+    return same;
+  };
   if (const auto refusal = attempt(call, [&] {
         keys = Keys(signature);  // not before, since the run may have settled a mode
         Watched watched = run.finish(signature, keys);
-        if (options_.verify) check_verifiable(watched.tape);
+        if (!call.is_worth_replaying(watched.tape)) throw trace::Refused(Reason::TooSmall, {});
+        if (known.answer_is_new && !schedule_.excuse_new_answer(known.keys)) {
+          cache_.unbind(keys.binding);
+          throw trace::Refused(Reason::ReadsValues, "they are new in each call");
+        }
+        if (options().verify) check_verifiable(watched.tape);
         has_learned = run.lacked_precedents() && following_.learn(watched.tape);
         if (run.manner.sizes == WatchedRun::Sizes::Known) {
           update.entry = recheck(cache_, std::move(watched));
         } else {
-          update = update_cache(cache_, disk_.get(), name(), std::move(watched));
+          watched.is_one_off =
+              was_followed && !watched.general && schedule_.is_one_off(scheduled());
+          update = update_cache(cache_, shared_->disk.get(), name(), std::move(watched));
+          latest_is_unbound_ = !update.derivation;
         }
         call.keep_state();
       })) {
-    schedule_.refused(family, keys.exact, *refusal);
-    report_.fell_back(*refusal);
-    return {refusal};
+    note_refusal(*refusal, run, call, scheduled(), on_request);
+    return {refusal, {}, {}, was_followed && refusal->is_setup};
   }
 
   // Following is the only replay that such a model has.
   const bool is_replay = !call.vouches_for_state() && !on_request && !update.recorded &&
-                         !update.from_disk && !(options_.confirm && is_new);
+                         !update.from_disk && !(options().confirm && is_new);
   if (update.entry && (!is_replay || update.new_guards || has_learned))
     following_.save(update.entry->specialization);
   std::string cause = "its sizes or numbers are new";
@@ -173,10 +226,26 @@ WatchResult Function::learn_from(WatchedRun& run, Call& call, const Signature& s
   } else {
     report_.watched(update, cause);
   }
-  schedule_.bound(family, update.new_guards || known.state_is_new, cause);
-  if (is_replay || on_request || expects_many_sizes_ || (run.has_followed() && !known.state_is_new))
-    schedule_.replayed(family);
-  return {std::nullopt, update, keys.sizes};
+  schedule_.bound(known.keys, update.new_guards || known.state_is_new, cause);
+  if (is_replay || on_request || expects_many_sizes_ || (was_followed && !known.state_is_new))
+    schedule_.paid_off(known.keys);
+  return {std::nullopt, update, keys.sizes, was_followed};
+}
+
+void Function::note_refusal(const Refusal& refusal, WatchedRun& run, Call& call, const Keys& keys,
+                            bool on_request) {
+  if (refusal.is_setup && (on_request || schedule_.excuse_setup(keys))) {
+    if (run.lacked_precedents()) attempt(call, [&] { following_.learn(run.tape()); });
+    report_.watched({}, refusal.text());
+    schedule_.bound(keys, /*is_discovery=*/true, refusal.text());
+    return;
+  }
+  const bool has_regions = call.has_regions() && may_spare_regions(refusal.reason);
+  int patience = has_regions ? 2 : limits::kWatchesBeforeBackoff;
+  // A region has settled while the whole was watched.
+  if (is_region_ && cache_.entries().empty()) patience = 1;
+  schedule_.refused(keys, refusal, patience);
+  report_.fell_back(refusal, has_regions ? Regions::Learning : Regions::None);
 }
 
 void Function::run_model(c10::function_ref<void()> run) {
@@ -188,9 +257,16 @@ void Function::run_model(c10::function_ref<void()> run) {
   }
 }
 
-void Function::fall_back(Call& call, const Refusal& refusal) {
-  report_.fell_back(refusal);
-  call.run();
+Regions Function::fall_back(Call& call, const Refusal& refusal) {
+  if (report_.is_strict() || !call.has_regions() || !may_spare_regions(refusal.reason)) {
+    report_.fell_back(refusal);
+    call.run();
+    return Regions::None;
+  }
+  Regions regions = Regions::None;
+  run_model([&] { regions = call.run_with_regions(); });
+  report_.fell_back(refusal, regions);
+  return regions;
 }
 
 }  // namespace polytrace::runtime

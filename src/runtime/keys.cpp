@@ -39,6 +39,7 @@ Keys::Keys(const Signature& signature) : sizes(signature.inputs.sizes()) {
     append_bytes(context, generator.device().index());
   }
   family = graph::hash_bytes(context) ^ signature.family;
+  call = graph::hash_bytes(signature.key + geometry) ^ family;
   append_bytes(context, context.size());
   append_bytes(context, signature.state);
   append_bytes(context, signature.key.size());

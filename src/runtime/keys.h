@@ -21,6 +21,7 @@ struct Keys {
   std::string branch_set;  // the state, the modes that a file keeps and all arguments but tensors
   std::vector<int64_t> sizes;
   uint64_t family = 0;  // a hash of the modes and the arguments, without sizes or numbers
+  uint64_t call = 0;    // a hash of the whole call, without the state
   uint64_t exact = 0;   // a hash of `binding`, or 0 when the state is unknown
 };
 

@@ -18,6 +18,10 @@ inline constexpr size_t kFallbackKinds = 32;
 inline constexpr size_t kCallFamilies = 64;
 inline constexpr int kWatchesBeforeBackoff = 3;
 inline constexpr int kLongestGap = 256;
+// In a row. Past these, the model's value guards count as a read of values, and a call with new
+// numbers is bound only when it comes again.
+inline constexpr int kNewAnswers = 4;
+inline constexpr int kCallsWithoutReplay = 8;
 // Watching pauses once this much has been spent without a replay. A new size or number costs 1,
 // and a recording or a changed state costs kCostOfDiscovery.
 inline constexpr int kFruitlessBudget = 384;

@@ -22,6 +22,7 @@ bool Replayer::from_binding() {
       });
     } catch (const replay::OtherAnswer&) {
       journal.undo();
+      got_other_answer = true;
       continue;
     }
     entry = binding->entry;
@@ -69,6 +70,10 @@ trace::Tape Replayer::retape(const Derivation& derivation, std::span<const int64
   follower.finish();
   following_.note(follower);
   trace::Tape tape = std::move(recorder.finish(outputs));
+  // A weight that the model casts has no slot, as the recorder could not see here.
+  for (size_t id = 0; id < std::min(tape.values.size(), plan.program().values.size()); ++id) {
+    if (plan.program().values[id].slot == ir::kNoSlot) tape.values[id].slot = ir::kNoSlot;
+  }
   if (!same_program(tape, plan.program()) || !matches_prediction(tape, derivation.general, sizes))
     throw replay::Diverged("a shape or a layout is not as foreseen");
   if (follower.lacked_precedents()) following_.learn(tape);

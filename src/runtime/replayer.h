@@ -27,6 +27,7 @@ class Replayer {
   std::vector<c10::IValue> outputs;
   replay::Journal journal;
   bool found_weights_moved = false;
+  bool got_other_answer = false;
 
  private:
   trace::Tape retape(const Derivation& derivation, std::span<const int64_t> sizes);

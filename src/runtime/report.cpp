@@ -114,44 +114,56 @@ void Report::replayed(CachedSpecialization* entry) {
   if (entry != nullptr) ++entry->replays;
   const std::scoped_lock lock(mutex_);
   ++stats_.replays;
+  latest_refusal_.reset();
 }
 
 void Report::watched(const CacheUpdate& update, const std::string& cause) {
   log::debug(c10::str(name, update.recorded ? ": recorded" : ": confirmed", " because ", cause));
-  if (!update.recorded) ++update.entry->confirmations;
+  if (update.entry && !update.recorded) ++update.entry->confirmations;
   const std::scoped_lock lock(mutex_);
   ++(update.recorded ? stats_.recordings : stats_.confirmations);
+  latest_refusal_.reset();
   stats_.disk_hits += static_cast<int>(update.from_disk);
 }
 
-void Report::fell_back(trace::Refusal refusal) {
+void Report::fell_back(trace::Refusal refusal, Regions regions) {
   if (refusal.source.empty()) refusal.source = source_;
-  const bool first = count_fallback(refusal);
+  const bool first = count_fallback(refusal, regions == Regions::Served);
   const bool has_own_error = refusal.reason == trace::Reason::ModelRaised;
-  if (strict_ && !has_own_error)
+  if (is_strict() && !has_own_error)
     throw FallbackError(name + " cannot be replayed because " + refusal.text());
-  if (first && !has_own_error) {
-    log::warn(name + " runs eagerly because " + refusal.text());
+  if (first && !has_own_error && tone_ == Tone::Warns) {
+    log::warn(name + " runs eagerly because " + refusal.text() +
+              (regions == Regions::None ? "" : ". Its submodules are replayed where they can be"));
   } else if (log::debugging()) {
     log::debug(name + ": ran eagerly because " + refusal.text());
   }
 }
 
-bool Report::count_fallback(const trace::Refusal& refusal) {
+bool Report::count_fallback(const trace::Refusal& refusal, bool is_partial) {
   const std::scoped_lock lock(mutex_);
-  ++stats_.fallbacks;
+  ++(is_partial ? partial_ : stats_.fallbacks);
+  latest_refusal_ = refusal;
   // Past the limit, further lines count under an earlier fallback with their reason.
   const bool full = fallbacks_.size() >= limits::kFallbackKinds;
   const auto same = std::ranges::find_if(fallbacks_, [&](const Fallback& known) {
     return known.refusal.reason == refusal.reason &&
            (full || known.refusal.source == refusal.source);
   });
-  if (same != fallbacks_.end()) {
-    ++same->count;
-    return false;
-  }
-  fallbacks_.push_back({refusal, 1});
-  return true;
+  const bool is_first = same == fallbacks_.end();
+  Fallback& kind = is_first ? fallbacks_.emplace_back(Fallback{refusal}) : *same;
+  ++(is_partial ? kind.partial : kind.count);
+  return is_first;
+}
+
+int64_t Report::partial() const {
+  const std::scoped_lock lock(mutex_);
+  return partial_;
+}
+
+std::optional<trace::Refusal> Report::latest_refusal() const {
+  const std::scoped_lock lock(mutex_);
+  return latest_refusal_;
 }
 
 Stats Report::stats(const Cache& cache) const {
@@ -168,7 +180,7 @@ std::string Report::explain(const Cache& cache, Plans& plans, bool prints_plans)
   out << name << ": " << counted(stats.replays, "replay") << ", "
       << counted(stats.confirmations, "confirmation") << ", "
       << counted(stats.recordings, "recording") << ", " << counted(stats.fallbacks, "fallback")
-      << "\n";
+      << (partial() == 0 ? "" : ", " + counted(partial(), "partial call")) << "\n";
   for (const Entries& group : by_graph(cache.entries())) {
     explain_graph(out, group);
     std::shared_ptr<Binding> binding;
@@ -180,8 +192,9 @@ std::string Report::explain(const Cache& cache, Plans& plans, bool prints_plans)
   }
   const std::scoped_lock lock(mutex_);
   for (const Fallback& fallback : fallbacks_) {
-    out << "  " << counted(fallback.count, "fallback") << " because " << fallback.refusal.text()
-        << "\n";
+    out << "  " << counted(fallback.count, "fallback")
+        << (fallback.partial == 0 ? "" : " and " + counted(fallback.partial, "partial call"))
+        << " because " << fallback.refusal.text() << "\n";
   }
   return out.str() + plans.executor.explain();
 }

@@ -14,16 +14,24 @@ namespace polytrace::runtime {
 
 class Report {
  public:
+  enum class Tone : uint8_t { Silent, Warns, Strict };
+
   // `source` is the line to blame for a fallback that has no line of its own.
-  Report(std::string name, std::string source, bool strict)
-      : name(std::move(name)), source_(std::move(source)), strict_(strict) {}
+  Report(std::string name, std::string source, Tone tone)
+      : name(std::move(name)), source_(std::move(source)), tone_(tone) {}
 
   // `entry` is null for a call that was followed down a path which has no graph yet.
   void replayed(CachedSpecialization* entry);
+  // The update is empty if the model has set itself up.
   void watched(const CacheUpdate& update, const std::string& cause);
   // Warns of the first of each kind. If strict, throws FallbackError unless the model has raised.
-  void fell_back(trace::Refusal refusal);
+  void fell_back(trace::Refusal refusal, Regions regions = Regions::None);
 
+  bool is_strict() const { return tone_ == Tone::Strict; }
+  // The calls that regions have served, which are not among the fallbacks.
+  int64_t partial() const;
+  // That of the latest call, unless it was replayed or bound.
+  std::optional<trace::Refusal> latest_refusal() const;
   Stats stats(const Cache& cache) const;
   std::string explain(const Cache& cache, Plans& plans, bool prints_plans) const;
 
@@ -32,16 +40,19 @@ class Report {
  private:
   struct Fallback {
     trace::Refusal refusal;
-    int64_t count;
+    int64_t count = 0;
+    int64_t partial = 0;
   };
 
   // Returns whether this is the first of its kind.
-  bool count_fallback(const trace::Refusal& refusal);
+  bool count_fallback(const trace::Refusal& refusal, bool is_partial);
 
   const std::string source_;
-  const bool strict_;
+  const Tone tone_;
   mutable std::mutex mutex_;
   Stats stats_;
+  int64_t partial_ = 0;
+  std::optional<trace::Refusal> latest_refusal_;
   std::vector<Fallback> fallbacks_;
 };
 

@@ -5,82 +5,123 @@
 namespace polytrace::runtime {
 namespace {
 
-void remember(std::unordered_set<uint64_t>& calls, uint64_t exact) {
+// Returns whether it is new.
+bool remember(std::unordered_set<uint64_t>& calls, uint64_t call) {
   if (calls.size() >= limits::kLongestGap) calls.clear();
-  if (exact != 0) calls.insert(exact);
+  return call == 0 || calls.insert(call).second;
 }
 
 }  // namespace
 
-void Schedule::History::back_off() {
+void Schedule::Backoff::start() {
   if (wait > 0) return;  // an early watch leaves the gap as it is
   gap = std::clamp(2 * gap, 1, limits::kLongestGap);
   wait = gap;
+  extension = 0;
   woken = false;
 }
 
-Schedule::History& Schedule::history_of(uint64_t family) {
-  auto history = histories_.find(family);
+Schedule::History& Schedule::history_of(const Keys& keys) {
+  auto history = histories_.find(keys.family);
   if (!history) {
     Discarded discarded;
     history = std::make_shared<History>();
-    histories_.put(family, history, discarded);
+    histories_.put(keys.family, history, discarded);
   }
   return *history;
 }
 
-bool Schedule::is_waiting(uint64_t family) {
+bool Schedule::is_waiting(const Keys& keys) {
   const std::scoped_lock lock(mutex_);
-  const auto history = histories_.find(family);
-  return history && history->wait > 0;
+  return history_of(keys).backoff.wait > 0;
 }
 
-bool Schedule::was_refused(uint64_t family) {
+bool Schedule::was_refused(const Keys& keys) {
   const std::scoped_lock lock(mutex_);
-  const auto history = histories_.find(family);
-  return history && history->refusals > 0;
+  return history_of(keys).backoff.refusals > 0;
 }
 
-std::optional<trace::Refusal> Schedule::skip(uint64_t family, uint64_t exact, bool edited) {
+std::optional<trace::Refusal> Schedule::skip(const Keys& keys, bool edited) {
   const std::scoped_lock lock(mutex_);
-  History& history = history_of(family);
-  if (history.wait == 0) return std::nullopt;
+  Backoff& backoff = history_of(keys).backoff;
+  if (backoff.wait == 0) return std::nullopt;
   // A call that comes again and was never tried is the sign that things have settled.
-  const bool repeats = history.skipped.contains(exact) && !history.watched.contains(exact);
-  const bool was_refused = history.refusal.reason != trace::Reason::NeverReplayed;
+  const bool repeats =
+      backoff.skipped.contains(keys.exact) && !backoff.watched.contains(keys.exact);
+  const bool was_refused = backoff.refusal.reason != trace::Reason::NeverReplayed;
   if (repeats && !was_refused) return std::nullopt;
-  if ((repeats || edited) && was_refused && !history.woken) {
-    history.woken = true;
+  if (((repeats && backoff.extension == 0) || edited) && was_refused && !backoff.woken) {
+    backoff.woken = true;
     return std::nullopt;
   }
-  remember(history.skipped, exact);
-  --history.wait;
-  return history.refusal;
+  remember(backoff.skipped, keys.exact);
+  --backoff.wait;
+  return backoff.refusal;
 }
 
-void Schedule::refused(uint64_t family, uint64_t exact, const trace::Refusal& refusal) {
+void Schedule::skipped(const Keys& keys, Regions regions) {
+  if (regions == Regions::None) return;
   const std::scoped_lock lock(mutex_);
-  History& history = history_of(family);
-  history.refusal = refusal;
-  remember(history.watched, exact);
-  if (++history.refusals >= limits::kWatchesBeforeBackoff) history.back_off();
+  Backoff& backoff = history_of(keys).backoff;
+  if (backoff.gap > 0 && backoff.gap + ++backoff.extension <= limits::kLongestGap) ++backoff.wait;
 }
 
-void Schedule::bound(uint64_t family, bool is_discovery, const std::string& cause) {
+bool Schedule::is_one_off(const Keys& keys) {
   const std::scoped_lock lock(mutex_);
-  History& history = history_of(family);
-  if (history.refusals > 0) history = {};
+  History& history = history_of(keys);
+  return history.calls_without_replay >= limits::kCallsWithoutReplay &&
+         remember(history.one_offs, keys.exact);
+}
+
+bool Schedule::excuse_setup(const Keys& keys) {
+  const std::scoped_lock lock(mutex_);
+  History& history = history_of(keys);
+  return history.backoff.refusals == 0 && remember(history.setups, keys.call);
+}
+
+bool Schedule::excuse_new_answer(const Keys& keys) {
+  const std::scoped_lock lock(mutex_);
+  int& count = history_of(keys).new_answers;
+  count = std::min(count + 1, limits::kNewAnswers);
+  return count < limits::kNewAnswers;
+}
+
+void Schedule::refused(const Keys& keys, const trace::Refusal& refusal, int patience) {
+  const std::scoped_lock lock(mutex_);
+  Backoff& backoff = history_of(keys).backoff;
+  if (patience > 1 && backoff.refusal.source != refusal.source)
+    patience = limits::kWatchesBeforeBackoff;
+  backoff.refusal = refusal;
+  remember(backoff.watched, keys.exact);
+  if (++backoff.refusals >= patience) backoff.start();
+}
+
+void Schedule::bound(const Keys& keys, bool is_discovery, const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  History& history = history_of(keys);
+  history.calls_without_replay =
+      std::min(history.calls_without_replay + 1, limits::kCallsWithoutReplay);
+  Backoff& backoff = history.backoff;
+  if (backoff.refusals > 0) backoff = {};
   const int cost = is_discovery ? limits::kCostOfDiscovery : 1;
-  history.fruitless = std::min(history.fruitless + cost, limits::kFruitlessBudget);
-  if (history.fruitless < limits::kFruitlessBudget) return;
-  history.refusal = {trace::Reason::NeverReplayed, "the last time because " + cause, {}};
-  history.back_off();
+  backoff.fruitless = std::min(backoff.fruitless + cost, limits::kFruitlessBudget);
+  if (backoff.fruitless < limits::kFruitlessBudget) return;
+  backoff.refusal = {trace::Reason::NeverReplayed, "the last time because " + cause, {}};
+  backoff.start();
 }
 
-void Schedule::replayed(uint64_t family) {
+void Schedule::paid_off(const Keys& keys) {
   const std::scoped_lock lock(mutex_);
-  const auto history = histories_.find(family);
-  if (history && history->refusals == 0 && history->fruitless > 0) *history = {};
+  Backoff& backoff = history_of(keys).backoff;
+  if (backoff.refusals == 0 && backoff.fruitless > 0) backoff = {};
+}
+
+void Schedule::replayed(const Keys& keys) {
+  paid_off(keys);
+  const std::scoped_lock lock(mutex_);
+  History& history = history_of(keys);
+  history.calls_without_replay = history.new_answers = 0;
+  history.setups.erase(keys.call);
 }
 
 }  // namespace polytrace::runtime

@@ -12,7 +12,7 @@ class WatchedRun {
  public:
   enum class Sizes : uint8_t {
     Plain,     // a pass without data may find the guards afterwards
-    Known,     // plain too, and the guards are there already
+    Known,     // plain too, and the guards are there already or are done without
     Symbolic,  // the run finds them itself
     Pinned,    // the same, for code that cannot take a symbolic number
   };
@@ -31,6 +31,8 @@ class WatchedRun {
   // Throws trace::Refused.
   Watched finish(const Signature& signature, const Keys& keys);
 
+  // As far as it could be taped.
+  const trace::Tape& tape() { return recorder_.tape(); }
   bool has_followed() const { return follower_ && follower_->put_off() > follower_->run_at_once(); }
   bool lacked_precedents() const { return !follower_ || follower_->lacked_precedents(); }
 

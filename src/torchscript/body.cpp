@@ -118,10 +118,15 @@ class BodyWriter {
       const ir::Node& node = tape_.nodes[index_];
       if (is_needed[index_]) write_node(node);
       if (!node.value_guard) continue;
-      const bool answer = node.results[0].constant.toBool();
-      line((answer ? "if not " : "if ") + call(node) + ":");
-      line(c10::str("  return \"a mask for which the model's test is ", answer ? "True" : "False",
-                    "\""));
+      const c10::IValue& answer = node.results[0].constant;
+      if (answer.isNone()) {
+        throw std::runtime_error("a result's size depends on a tensor's values: " +
+                                 ir::name_of(node.op));
+      }
+      line(c10::str("if int(", call(node), ") != ", answer.toScalar().toLong(), ":"));
+      line(c10::str(answer.isBool() ? "  return \"a mask for which the model's test is "
+                                    : "  return \"a tensor from which the model reads ",
+                    answer, "\""));
     }
     return std::move(text_);
   }
@@ -132,7 +137,7 @@ class BodyWriter {
   std::string tensor(ValueId id) {
     if (id == kNoValue) return "None";
     const ir::Value& value = tape_.values[id];
-    return value.origin == Origin::State ? weights_.of_state(value.state) : variable(id);
+    return value.origin == Origin::State ? weights_.of_state(value) : variable(id);
   }
 
   // `contiguous()` leaves no operation when it has nothing to do, but at other sizes it may have.
@@ -326,7 +331,8 @@ Weights::Weights(std::string before, std::string after)
 
 std::string Weights::source_of(size_t index) const { return c10::str(before_, index, after_); }
 
-std::string Weights::of_state(const at::Tensor& tensor) {
+std::string Weights::of_state(const ir::Value& weight) {
+  const at::Tensor& tensor = weight.state.defined() ? weight.state : slots[weight.slot];
   const auto is_it = [&](const at::Tensor& held) { return ir::same_view(held, tensor); };
   const size_t index = std::ranges::find_if(tensors_, is_it) - tensors_.begin();
   if (index == tensors_.size()) tensors_.push_back(tensor);

@@ -15,9 +15,11 @@ class Weights {
   // The source of the one numbered `n` is `before`, n, `after`.
   Weights(std::string before, std::string after);
 
-  std::string of_state(const at::Tensor& tensor);
+  std::string of_state(const ir::Value& weight);
   std::string of_literal(const at::Tensor& tensor);
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
+
+  std::span<const at::Tensor> slots;  // of the method that is being written
 
  private:
   std::string source_of(size_t index) const;

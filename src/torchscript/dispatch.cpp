@@ -92,6 +92,7 @@ size_t intern(std::vector<Item>& items, Item item) {
 }  // namespace
 
 std::string dispatch_source(const Method& method, const Convention& convention, Weights& weights) {
+  weights.slots = method.weights;
   const std::vector<std::string> names = identifiers(method.input_names);
   std::vector<std::string> bodies;
   std::vector<std::pair<std::string, size_t>> cases;  // requirements, and the body behind them

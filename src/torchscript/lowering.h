@@ -20,6 +20,7 @@ struct Method {
   std::string model;  // "AutoencoderKL.decode"
   std::vector<std::string> input_names;
   std::vector<runtime::Branch> branches;
+  std::vector<at::Tensor> weights;  // what the model has in its slots
   // Which of a tape's outputs to return, of those that are tensors. Unset means all.
   std::function<std::vector<size_t>(const runtime::Recipe&)> select;
 };

@@ -14,6 +14,8 @@ namespace {
 using guards::Expr;
 using Kind = Argument::Kind;
 
+constexpr int kMostPassesWithFreeSizes = 8;
+
 Shape constant_shape(const Metadata& metadata) {
   return {metadata.sizes.begin(), metadata.sizes.end()};
 }
@@ -91,6 +93,15 @@ Generalizer::~Generalizer() {
 void Generalizer::pin_everything(const std::string& source) {
   const auto locate = std::exchange(*locate_, [&] { return source; });
   reads_->pin_everything();
+  *locate_ = locate;
+}
+
+void Generalizer::pin(std::span<const Pin> pins) {
+  const auto locate = *locate_;
+  for (const Pin& pin : pins) {
+    *locate_ = [&] { return pin.source; };
+    guards().pin(Expr::symbol(pin.symbol));
+  }
   *locate_ = locate;
 }
 
@@ -360,7 +371,8 @@ void Generalizer::derive_shapes(const Node& node,
   });
   // An `out=` argument is resized to fit, so being written does not prove that its size is fixed.
   const bool resizes = std::ranges::any_of(node.op.schema().arguments(), &c10::Argument::is_out);
-  if ((fresh || resizes) && !sizes_follow_from_metadata(tape_, node, inputs_.generators)) {
+  if ((fresh || resizes) && !node.value_guard &&
+      !sizes_follow_from_metadata(tape_, node, inputs_.generators)) {
     refuse(Reason::SizeDependsOnValues, name_of(node.op));
   }
 }
@@ -400,12 +412,20 @@ Generalization Generalizer::conclude(std::span<const c10::IValue> outputs) {
 
 Generalization generalize(Tape& tape, const Inputs& inputs, Host& host, RunWithoutData run) {
   std::string source;
-  try {
-    return Generalizer(tape, inputs, host).run(run);
-  } catch (const Refused& refused) {
-    if (refused.refusal.reason == Reason::SizeDependsOnValues) throw;
-    log::debug(std::string("symbolic sizes failed, so they are pinned: ") + refused.what());
-    source = refused.refusal.source;
+  std::vector<Pin> pins;
+  for (int pass = 0; pass < kMostPassesWithFreeSizes; ++pass) {
+    Generalizer generalizer(tape, inputs, host);
+    generalizer.pin(pins);
+    try {
+      return generalizer.run(run);
+    } catch (const Refused& refused) {
+      if (refused.refusal.reason == Reason::SizeDependsOnValues) throw;
+      log::debug(std::string("symbolic sizes failed, so some are pinned: ") + refused.what());
+      source = refused.refusal.source;
+    }
+    const std::vector<Pin>& wanted = generalizer.reads().guards->wanted_plain;
+    if (wanted.empty()) break;
+    pins.insert(pins.end(), wanted.begin(), wanted.end());
   }
   Generalizer plain(tape, inputs, host);
   plain.pin_everything(source);

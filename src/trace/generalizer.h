@@ -26,6 +26,7 @@ class Generalizer final : public Interceptor {
   Generalizer(const Generalizer&) = delete;
   Generalizer& operator=(const Generalizer&) = delete;
 
+  void pin(std::span<const Pin> pins);
   void pin_everything(const std::string& source);
   // Throws Refused.
   Generalization run(RunWithoutData model);
@@ -83,7 +84,8 @@ class Generalizer final : public Interceptor {
   std::optional<Refusal> refusal_;
 };
 
-// Tries symbolic sizes, then plain ones, which it pins. Throws Refused if neither repeats the tape.
+// Tries symbolic sizes, then pins those that the model wanted as plain numbers, and at last all.
+// Throws Refused if none of these repeats the tape.
 // Puts right the aliases that the tape has guessed.
 Generalization generalize(Tape& tape, const Inputs& inputs, Host& host, RunWithoutData run);
 

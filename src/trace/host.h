@@ -21,6 +21,10 @@ class Host {
   // Whether the guarded state holds this tensor's memory, or this generator.
   virtual bool may_hold(const at::Tensor& tensor) = 0;
   virtual bool may_hold(const at::Generator& generator) = 0;
+  // The position among the call's weights of the slot that holds this very tensor, or -1.
+  virtual int32_t slot_of(const at::Tensor& /*tensor*/) { return -1; }
+  // A tape holds this tensor itself, so the state must keep its memory from now on.
+  virtual void pin(const at::Tensor& /*tensor*/) {}
   // The symbolic number that a wrapped-number tensor stands for, or null.
   virtual c10::SymNode symbol_behind(const at::Tensor& /*wrapped_number*/) { return {}; }
   // The node itself, or the one inside if the language has put a layer of its own around it.
@@ -33,6 +37,8 @@ class Host {
   }
   // Whether the model's code can write to any tensor's memory without a sign.
   virtual bool has_pointers() const { return false; }
+  // Whether it may well change or free this one's so, as opposed to leaving a weight alone.
+  virtual bool is_exposed(const at::Tensor& tensor) { return !tensor.storage().resizable(); }
 };
 
 }  // namespace polytrace::trace

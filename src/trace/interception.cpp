@@ -18,10 +18,17 @@ constexpr auto kHidingKey = c10::DispatchKey::DeferredInit;
 
 thread_local Interceptor* current = nullptr;
 thread_local int pauses = 0;
+thread_local int operations = 0;  // that are running
 
 struct Paused {
-  Paused() { ++pauses; }
-  ~Paused() { --pauses; }
+  Paused() {
+    ++pauses;
+    ++operations;
+  }
+  ~Paused() {
+    --pauses;
+    --operations;
+  }
 };
 
 // The operator `is_contiguous` only calls the method, which a proxy answers and guards.
@@ -40,7 +47,9 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
                               stack);
   }
   const c10::impl::ExcludeDispatchKeyGuard below(kKey);
+  const bool is_unseen = current != nullptr && !seen && operations == 0;
   const Paused inside;
+  if (is_unseen && op.schema().is_mutable()) current->on_unseen_write();
   if (seen && is_operation(op)) {
     current->on_operation(op, *stack);
   } else {
@@ -109,6 +118,10 @@ bool Interception::active() { return current != nullptr; }
 bool Interception::hidden() { return pauses > 0; }
 void Interception::pause() { ++pauses; }
 void Interception::resume() { --pauses; }
+
+void Interception::expect_unseen_write() {
+  if (current != nullptr) current->on_unseen_write();
+}
 
 void Interception::abandon() {
   if (current == nullptr || !c10::impl::tls_is_dispatch_key_included(key_or_refuse())) return;

@@ -17,6 +17,8 @@ class Interceptor {
   virtual void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) = 0;
   // A tensor's value is read where PyTorch hides operations, as in `torch.tensor([t, t])`.
   virtual void on_hidden_read() = 0;
+  // Code that is not watched may be about to write to a tensor.
+  virtual void on_unseen_write() {}
   // The run goes on, and nothing more is seen.
   virtual void on_abandon() {}
   // The run is over, and nothing more is seen.
@@ -41,6 +43,7 @@ class Interception {
   // Calls nest. For code that is not the model's, such as an import.
   static void pause();
   static void resume();
+  static void expect_unseen_write();
   // Takes the dispatch key away from a run whose tape is of no use. Higher-order operators fail on
   // a key that they do not know, and torch.compile would guard on it.
   static void abandon();

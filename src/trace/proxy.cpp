@@ -65,7 +65,9 @@ Proxy::Proxy(ValueId id, const Metadata& metadata, Shape shape,
   key_set_ = metadata.keys;
   version_counter_ = is_inference() ? c10::VariableVersion(c10::VariableVersion::DISABLED)
                                     : c10::VariableVersion(0);
-  if (!real_.defined()) {
+  if (real_.defined()) {
+    version_counter_ = real_.unsafeGetTensorImpl()->version_counter();
+  } else {
     set_storage_access_should_throw();
     // Or `contiguous()` asks just as `is_contiguous()` does. No kernel takes such a tensor.
     has_symbolic_sizes_strides_ = true;

@@ -15,6 +15,8 @@ constexpr size_t kMostNodes = 1'000'000;
 constexpr size_t kBytesBetweenSweeps = size_t{1} << 20;
 constexpr size_t kBytesBetweenTrims = size_t{256} << 20;
 
+bool is_whole(c10::ScalarType type) { return c10::isIntegralType(type, /*includeBool=*/true); }
+
 void forget_dead(auto& references, auto& by_address) {
   std::erase_if(references, [&](const auto& reference) {
     if (!reference.expired()) return false;
@@ -93,6 +95,14 @@ void Recorder::on_hidden_read() {
   unless_refused([] { throw Refused(Reason::ReadsValues, "a tensor is turned into a number"); });
 }
 
+// The rest of the run may swap tensors, which even a weak reference forbids.
+void Recorder::on_abandon() {
+  if (!weight_casts_.empty()) return;
+  value_of_.clear();
+  tensors_.clear();
+  for (Value& value : tape_.values) value.state.reset();
+}
+
 void Recorder::on_end() noexcept {
   unless_refused([&] { close_weight_casts(); });
   weight_casts_.clear();
@@ -158,19 +168,33 @@ Node Recorder::begin_node(const c10::OperatorHandle& op, std::span<const c10::IV
   return node;
 }
 
+// Masks and grid sizes have few values and are read early, so each answer can have a binding of its
+// own. A replay that gets another answer starts again, and only ATen's effects can be undone.
+bool Recorder::can_guard(const Node& node, std::span<const c10::IValue> results) const {
+  if (ran_custom_code_ || node.has_effect() || node.is(kReadsMetadata)) return false;
+  const bool by_sizes = node.is(kSizedByValues);
+  if (!by_sizes && (results.size() != 1 || !(results[0].isBool() || results[0].isInt())))
+    return false;
+  bool reads_any = false;
+  return all_values(node.arguments,
+                    [&](ValueId id) -> bool {
+                      reads_any = reads_any || is_discrete_[id];
+                      return is_discrete_[id] || (by_sizes && !is_whole(tape_.values[id].dtype));
+                    }) &&
+         reads_any;
+}
+
 void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
-  bool about_masks = !node.is(kEffects);
-  for_each_value(node.arguments, [&](ValueId id) { about_masks = about_masks && is_mask_[id]; });
-  // `if mask.all():` has two outcomes and comes early, so each can have a binding of its own.
-  // A replay that gets the other answer starts again, and only ATen's effects can be undone.
+  const bool is_discrete =
+      !node.is(kEffects) &&
+      all_values(node.arguments, [&](ValueId id) -> bool { return is_discrete_[id]; });
   ran_custom_code_ |= node.is(kBarrier | kCommunicates);
-  node.value_guard =
-      about_masks && !ran_custom_code_ && node.op.operator_name().name == "aten::is_nonzero";
+  node.value_guard = can_guard(node, results);
   if (node.is(kBarrier) || node.find("query") != nullptr) follow_attention_order(node);
   const size_t known_values = tape_.values.size();
   for (const c10::IValue& result : results) node.results.push_back(tape_result(node, result));
-  for (size_t id = known_values; id < is_mask_.size(); ++id)
-    is_mask_[id] = is_mask_[id] && about_masks;
+  for (size_t id = known_values; id < is_discrete_.size(); ++id)
+    is_discrete_[id] = is_discrete_[id] && is_discrete;
   if (!node.arguments.empty() && node.arguments[0].kind == Kind::Literal &&
       !results[0].toTensor().storage().resizable()) {
     borrowed_.push_back(
@@ -244,6 +268,8 @@ ValueId Recorder::resolve(const at::Tensor& tensor) {
   }
   const ValueId id = add_value(tensor, Origin::State);
   tape_.values[id].state = tensor;
+  tape_.values[id].slot = host_.slot_of(tensor);
+  if (tape_.values[id].slot == kNoSlot) host_.pin(tensor);
   return id;
 }
 
@@ -286,8 +312,7 @@ ValueId Recorder::add_value(const at::Tensor& tensor, Origin origin) {
   if (is_new && origin == Origin::Result && tensor.is_cpu() && tensor.storage().data() != nullptr)
     bytes_made_ += tensor.nbytes();
   tape_.values.push_back({Metadata::of(tensor), origin, storage->second, {}});
-  is_mask_.push_back((origin == Origin::Result || (origin == Origin::Input && tensor.dim() > 1)) &&
-                     c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true));
+  is_discrete_.push_back(is_whole(tensor.scalar_type()));
   offsets_.push_back(tensor.storage_offset());
   tensors_.emplace_back(tensor.getIntrusivePtr());
   value_of_[tensor.unsafeGetTensorImpl()] = id;

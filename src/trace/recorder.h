@@ -20,6 +20,7 @@ class Recorder final : public Interceptor {
 
   void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
   void on_hidden_read() override;
+  void on_abandon() override;
   void on_end() noexcept override;
   // Tapes an operation that `perform` carries out in its own way.
   void record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
@@ -43,6 +44,7 @@ class Recorder final : public Interceptor {
   template <class Step>
   void unless_refused(Step&& step);
   Node begin_node(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+  bool can_guard(const Node& node, std::span<const c10::IValue> results) const;
   void end_node(Node& node, std::span<const c10::IValue> results);
   void follow_attention_order(const Node& node);
   Argument tape_argument(const c10::IValue& argument);
@@ -67,7 +69,7 @@ class Recorder final : public Interceptor {
   ska::flat_hash_map<const c10::TensorImpl*, ValueId> value_of_;
   ska::flat_hash_map<const c10::StorageImpl*, ValueId> storage_of_;
   std::vector<int64_t> offsets_;
-  std::vector<bool> is_mask_;  // made only of integer or boolean arguments of rank 2 or more
+  std::vector<bool> is_discrete_;  // made only of integers and booleans
   bool ran_custom_code_ = false;
   std::vector<Borrowed> borrowed_;
   std::vector<WeightCast> weight_casts_;

@@ -29,6 +29,8 @@ void Recorder::expect_assignment(const at::Tensor& weight, const at::Tensor& sou
       cast.casts_weight = true;
       if (swap == nullptr && tape_.values[from].origin == Value::Origin::State &&
           widens(tape_, cast)) {
+        host_.pin(weight);
+        tape_.values[from].slot = kNoSlot;
         return weight_casts_.push_back(WeightCast::of(weight, from, to));
       }
       if (swap != nullptr && swap->narrow == kNoValue && narrows(tape_, cast) &&

@@ -24,6 +24,7 @@ enum class Reason : uint8_t {
   ForeignMode,
   NotRepeatable,
   NeverReplayed,
+  TooSmall,
   ModelRaised,
   InternalError,
 };
@@ -58,6 +59,8 @@ constexpr std::string_view describe(Reason reason) {
       return "the model does not repeat itself when run without data";
     case Reason::NeverReplayed:
       return "the model keeps being watched and is never replayed";
+    case Reason::TooSmall:
+      return "it is too small to be worth its checks";
     case Reason::ModelRaised:
       return "the model raised an error";
     case Reason::InternalError:
@@ -69,7 +72,8 @@ constexpr std::string_view describe(Reason reason) {
 struct Refusal {
   Reason reason;
   std::string detail;
-  std::string source;  // "file.py:12"
+  std::string source;     // "file.py:12"
+  bool is_setup = false;  // the model filled in state that it lacked, as it may do only once
 
   std::string text() const {
     return std::string(describe(reason)) + (detail.empty() ? "" : ": " + detail) +

@@ -19,6 +19,12 @@ class SymbolicNumber final : public c10::SymNodeImpl {
   const Expr& expr() const { return expr_; }
   guards::Number value() const { return guards_->peek(expr_); }
 
+  void want_plain(const Expr& part, const std::string& source) const {
+    if (part.op() == Op::Symbol && !guards_->substitute(part).as_int())
+      guards_->wanted_plain.push_back({part.symbol_index(), source});
+    for (const Expr& operand : part.operands()) want_plain(operand, source);
+  }
+
   bool is_int() override { return expr_.type() == Type::Int; }
   bool is_bool() override { return expr_.type() == Type::Bool; }
   bool is_float() override { return expr_.type() == Type::Float; }
@@ -123,6 +129,11 @@ class SymbolicNumber final : public c10::SymNodeImpl {
 c10::SymInt to_sym_int(const Expr& size, const SharedGuards& guards) {
   if (const auto constant = size.as_int()) return *constant;
   return c10::SymInt(SymNode(c10::make_intrusive<SymbolicNumber>(size, guards)));
+}
+
+void want_plain(c10::SymNodeImpl& node, const std::string& source) {
+  if (const auto* ours = dynamic_cast<SymbolicNumber*>(&node))
+    ours->want_plain(ours->expr(), source);
 }
 
 std::optional<guards::Number> peek(c10::SymNodeImpl& node) {

@@ -12,11 +12,17 @@
 
 namespace polytrace::trace {
 
+struct Pin {
+  int symbol;
+  std::string source;
+};
+
 struct PassGuards : guards::GuardSet {
   using GuardSet::GuardSet;
 
   bool has_data = false;              // the pass is a real call of C++ code
   std::atomic<bool> is_over = false;  // and its numbers are plain ones from now on
+  std::vector<Pin> wanted_plain;      // which another pass may try
 };
 
 // Shared, because the model may keep a size after the pass has ended.
@@ -27,6 +33,8 @@ c10::SymInt to_sym_int(const guards::Expr& size, const SharedGuards& guards);
 
 // Empty for a node that is someone else's.
 std::optional<guards::Expr> expression_of(c10::SymNodeImpl& node);
+// The code at `source` has failed on this number, and might not on a plain one.
+void want_plain(c10::SymNodeImpl& node, const std::string& source);
 // Its value in its own pass. Adds no guard.
 std::optional<guards::Number> peek(c10::SymNodeImpl& node);
 

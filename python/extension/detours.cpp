@@ -1,0 +1,151 @@
+#include "detours.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/ops/equal.h>
+#include <ATen/ops/lift_fresh.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "torch_objects.h"
+#include "trace/interception.h"
+
+namespace polytrace::python {
+namespace {
+
+constexpr int64_t kMostValuesRead = 4096;
+
+thread_local Detours* current_detours = nullptr;
+
+template <class Work>
+auto unwatched(Work&& work) {
+  trace::Interception::pause();
+  const auto resume = c10::make_scope_exit(&trace::Interception::resume);
+  return work();
+}
+
+py::object misses_of(PyObject* memo) {
+  const py::error_scope pending;
+  return unwatched(
+      [&]() -> py::object { return py::handle(memo).attr("cache_info")().attr("misses"); });
+}
+
+}  // namespace
+
+// The same for all threads, so they are replaced only while one needs them. Guarded by the GIL.
+struct Detours::Hooks {
+  static inline int users = 0;
+  static inline PyMethodDef* tolist = nullptr;
+  static inline PyCFunction plain_tolist = nullptr;
+  static inline PyTypeObject* memo_class = nullptr;
+  static inline ternaryfunc plain_memo_call = nullptr;
+
+  static void install() {
+    if (tolist == nullptr) {
+      const py::object memo = py::module_::import("functools").attr("_lru_cache_wrapper");
+      const py::object method = py::module_::import("torch._C").attr("TensorBase").attr("tolist");
+      memo_class = reinterpret_cast<PyTypeObject*>(memo.ptr());
+      tolist = reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method;
+    }
+    if (users++ > 0) return;
+    plain_tolist = std::exchange(tolist->ml_meth, on_tolist);
+    plain_memo_call = std::exchange(memo_class->tp_call, on_memo_call);
+  }
+
+  static void remove() {
+    if (--users > 0) return;
+    tolist->ml_meth = plain_tolist;
+    memo_class->tp_call = plain_memo_call;
+  }
+
+  static bool is_watched() {
+    return current_detours != nullptr && !trace::Interception::hidden() &&
+           PyThreadState_Get()->tracing == 0;
+  }
+
+  // A function mode calls it again, having stepped aside.
+  static PyObject* on_tolist(PyObject* tensor, PyObject* unused) {
+    if (!is_watched() || at::impl::torch_function_mode_enabled() || !is_bare_tensor(tensor) ||
+        !c10::isIntegralType(tensor_in(tensor).scalar_type(), /*includeBool=*/true)) {
+      return plain_tolist(tensor, unused);
+    }
+    py::object values;
+    without_throwing([&] { values = current_detours->read_values(tensor); });
+    return values.release().ptr();
+  }
+
+  static PyObject* on_memo_call(PyObject* memo, PyObject* arguments, PyObject* keywords) {
+    if (!is_watched() || !current_detours->snapshot_.contains(memo))
+      return plain_memo_call(memo, arguments, keywords);
+    py::object result;
+    without_throwing([&] { result = current_detours->call_memo(memo, arguments, keywords); });
+    return result.release().ptr();
+  }
+};
+
+Detours::Detours(Snapshot& snapshot, Notes& notes, Pass pass)
+    : snapshot_(snapshot), notes_(notes), pass_(pass) {
+  Hooks::install();
+  current_detours = this;
+}
+
+Detours::~Detours() {
+  current_detours = nullptr;
+  Hooks::remove();
+}
+
+bool Detours::can_guard(PyObject* method) {
+  if (!PyCFunction_Check(method) ||
+      reinterpret_cast<PyCFunctionObject*>(method)->m_ml != Hooks::tolist)
+    return false;
+  PyObject* const self = PyCFunction_GET_SELF(method);
+  return is_bare_tensor(self) && ir::unsupported_kind(tensor_in(self)) == nullptr &&
+         c10::isIntegralType(tensor_in(self).scalar_type(), /*includeBool=*/true) &&
+         tensor_in(self).numel() <= kMostValuesRead;
+}
+
+py::object Detours::read_values(PyObject* tensor) {
+  const at::Tensor& read = tensor_in(tensor);
+  const auto as_list = [](const at::Tensor& values) {
+    return unwatched(
+        [&] { return checked(Hooks::plain_tolist(to_python(values).ptr(), nullptr)); });
+  };
+  if (pass_ == Pass::Watched) {
+    // The watch has refused any other.
+    if (ir::unsupported_kind(read) != nullptr || read.numel() > kMostValuesRead)
+      return as_list(read);
+    notes_.values_read.push_back(
+        unwatched([&] { return read.clone(at::MemoryFormat::Contiguous); }));
+  }
+  const at::Tensor& values = notes_.values_read.at(reads_++);
+  at::equal(read, at::lift_fresh(unwatched([&] { return values.clone(); })));
+  return as_list(values);
+}
+
+py::object Detours::call_memo(PyObject* memo, PyObject* arguments, PyObject* keywords) {
+  const auto call = [&] { return Hooks::plain_memo_call(memo, arguments, keywords); };
+  // The next call would bring another.
+  const auto is_new_tensor = [&](const py::object& item) {
+    return is_tensor(item.ptr()) && !snapshot_.reaches(item.ptr());
+  };
+  if (std::ranges::any_of(contents_of(arguments).items, is_new_tensor) ||
+      (keywords != nullptr && std::ranges::any_of(contents_of(keywords).items, is_new_tensor))) {
+    return checked(call());
+  }
+  const py::object before = misses_of(memo);
+  const auto result =
+      py::reinterpret_steal<py::object>(pass_ == Pass::Watched ? unwatched(call) : call());
+  if (!same_value(misses_of(memo).ptr(), before.ptr())) {
+    (pass_ == Pass::Watched ? notes_.filled_memo : missed_again_) = true;
+    if (result && pass_ == Pass::Watched) {
+      auto unless_done = c10::make_scope_exit([&] { snapshot_.abandon(); });
+      unwatched([&] { snapshot_.catch_up_with_memos(); });
+      unless_done.release();
+    }
+  }
+  if (!result) throw py::error_already_set();
+  return result;
+}
+
+}  // namespace polytrace::python

@@ -1,0 +1,47 @@
+// Stands in for two built-ins while a call is watched or repeated without data.
+//
+// `Tensor.tolist` reads data without an operation, so a small read of integers is made into a value
+// guard. A memoized function is not watched: the tape is then that of the next call, which finds
+// the result in the memo.
+#pragma once
+
+#include <vector>
+
+#include "snapshot.h"
+
+namespace polytrace::python {
+
+// Active on this thread while it lives.
+class Detours {
+ public:
+  // What the watched run leaves for the pass without data.
+  struct Notes {
+    std::vector<at::Tensor> values_read;
+    bool filled_memo = false;
+  };
+  enum class Pass : uint8_t { Watched, WithoutData };
+
+  Detours(Snapshot& snapshot, Notes& notes, Pass pass);
+  ~Detours();
+  Detours(const Detours&) = delete;
+  Detours& operator=(const Detours&) = delete;
+
+  // For a built-in method that reads a tensor's values.
+  static bool can_guard(PyObject* method);
+  // Whether a memoized function has had to run, though the watched run should have spared it that.
+  bool missed_again() const { return missed_again_; }
+
+ private:
+  struct Hooks;
+
+  py::object read_values(PyObject* tensor);
+  py::object call_memo(PyObject* memo, PyObject* arguments, PyObject* keywords);
+
+  Snapshot& snapshot_;
+  Notes& notes_;
+  const Pass pass_;
+  size_t reads_ = 0;
+  bool missed_again_ = false;
+};
+
+}  // namespace polytrace::python
