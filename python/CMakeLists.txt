@@ -19,6 +19,7 @@ python_add_library(
   extension/python_call.cpp
   extension/regions.cpp
   extension/result.cpp
+  extension/size_builtins.cpp
   extension/size_disguise.cpp
   extension/snapshot_code.cpp
   extension/snapshot_objects.cpp

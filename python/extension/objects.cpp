@@ -74,6 +74,17 @@ std::string_view text_of(PyObject* string) {
   return {};
 }
 
+std::pair<py::tuple, py::dict> unpack_call(PyObject* const* arguments, size_t count,
+                                           PyObject* names, Py_ssize_t skipped) {
+  const Py_ssize_t positional = PyVectorcall_NARGS(count);
+  py::tuple args(positional - skipped);
+  for (Py_ssize_t i = skipped; i < positional; ++i) args[i - skipped] = py::handle(arguments[i]);
+  py::dict kwargs;
+  for (Py_ssize_t i = 0; names != nullptr && i < PyTuple_GET_SIZE(names); ++i)
+    kwargs[PyTuple_GET_ITEM(names, i)] = py::handle(arguments[positional + i]);
+  return {std::move(args), std::move(kwargs)};
+}
+
 std::string class_name(PyObject* object) {
   const std::string_view name = Py_TYPE(object)->tp_name;
   return std::string(name.substr(name.rfind('.') + 1));

@@ -27,6 +27,9 @@ inline PyObject* globals_of(PyFrameObject* frame) {
 inline PyObject* module_name_of(PyFrameObject* frame) {
   return PyDict_GetItemString(globals_of(frame), "__name__");
 }
+// The arguments of a vector call, without the first `skipped`.
+std::pair<py::tuple, py::dict> unpack_call(PyObject* const* arguments, size_t count,
+                                           PyObject* names, Py_ssize_t skipped = 0);
 // Without its module.
 std::string class_name(PyObject* object);
 

@@ -114,11 +114,7 @@ PyObject* Regions::on_call(PyObject* function, PyObject* const* arguments, size_
 
   py::object result;
   without_throwing([&] {
-    py::tuple args(positional - 1);
-    for (Py_ssize_t i = 1; i < positional; ++i) args[i - 1] = py::handle(arguments[i]);
-    const py::dict kwargs;
-    for (Py_ssize_t i = 0; i < named; ++i)
-      kwargs[PyTuple_GET_ITEM(names, i)] = py::handle(arguments[positional + i]);
+    const auto [args, kwargs] = unpack_call(arguments, count, names, /*skipped=*/1);
     try {
       result = scope->regions.enter(*region, args, kwargs, size);
     } catch (const VerificationError& error) {

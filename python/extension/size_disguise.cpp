@@ -10,6 +10,7 @@
 
 #include "bytecode.h"
 #include "policy.h"
+#include "size_builtins.h"
 #include "trace/interception.h"
 #include "trace/proxy.h"
 #include "watch.h"
@@ -25,6 +26,12 @@ py::object code_running_in(PyFrameObject* frame) {
 
 bool implements_symbolic_numbers(std::string_view module) {
   return module == "torch" || module.starts_with("torch.fx.experimental.");
+}
+
+bool names_array_method(PyFrameObject* frame) {
+  const py::object code = code_running_in(frame);
+  const CodeNames names(reinterpret_cast<PyCodeObject*>(code.ptr()), globals_of(frame));
+  return std::ranges::count(names.attributes, "__array__", text_of) != 0;
 }
 
 bool compares_by_identity(const py::object& code) {
@@ -55,6 +62,7 @@ struct SizeDisguise::Hooks {
     classes = {reinterpret_cast<PyTypeObject*>(torch::get_symint_class().ptr()),
                reinterpret_cast<PyTypeObject*>(torch::get_symfloat_class().ptr())};
     if (passes++ > 0) return;
+    size_builtins::install(is_model_running);
     real_type = std::exchange(PyType_Type.tp_vectorcall, on_type);
     for (PyTypeObject* symbolic : classes) {
       real_attribute = std::exchange(symbolic->tp_getattro, on_attribute);
@@ -67,6 +75,7 @@ struct SizeDisguise::Hooks {
 
   static void remove() {
     if (--passes > 0) return;
+    size_builtins::remove();
     PyType_Type.tp_vectorcall = real_type;
     for (PyTypeObject* symbolic : classes) {
       symbolic->tp_getattro = real_attribute;
@@ -77,13 +86,15 @@ struct SizeDisguise::Hooks {
     Py_CLEAR(isinstance);
   }
 
+  static bool is_model_running() {
+    return current_disguise != nullptr && current_disguise->in_pytorch_ == nullptr &&
+           !trace::Interception::hidden();
+  }
+
   // The type that `object` must seem to have to the code that is running, or null for its own.
   static PyObject* disguise_of(PyObject* object) {
     const bool is_int = Py_TYPE(object) == classes[0];
-    if ((!is_int && Py_TYPE(object) != classes[1]) || current_disguise == nullptr ||
-        current_disguise->in_pytorch_ != nullptr || trace::Interception::hidden()) {
-      return nullptr;
-    }
+    if ((!is_int && Py_TYPE(object) != classes[1]) || !is_model_running()) return nullptr;
     return as_object(is_int ? &PyLong_Type : &PyFloat_Type);
   }
 
@@ -112,6 +123,12 @@ struct SizeDisguise::Hooks {
     // PyTorch's C++ reads `node` from within the model's frames.
     if (plain == nullptr || text_of(name) == "node") return real_attribute(number, name);
     if (text_of(name) == "__class__") return Py_NewRef(plain);
+    // NumPy asks from C. The model itself might only be telling arrays from numbers.
+    if (text_of(name) == "__array__" && !names_array_method(PyEval_GetFrame())) {
+      py::object method;
+      without_throwing([&] { method = size_builtins::array_method_of(number); });
+      return method.release().ptr();
+    }
     if (_PyType_Lookup(Py_TYPE(number), name) != nullptr ||
         _PyType_Lookup(reinterpret_cast<PyTypeObject*>(plain), name) != nullptr) {
       const auto report = [&] {

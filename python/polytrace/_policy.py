@@ -113,7 +113,7 @@ _PURE_MODULES = _words(
 _PURE_CLASSES = _words(
     """bool bytearray bytes complex dict dict_items dict_keys dict_values float frozenset generator
     int list mappingproxy object property range set slice str tuple type OrderedDict defaultdict
-    deque Pattern Match ContextVar lock RLock Size dtype ufunc DisableTorchFunction
+    deque Pattern Match ContextVar lock RLock Size device dtype ufunc DisableTorchFunction
     DisableTorchFunctionSubclass _FunctionBase"""
 )
 _PURE_SYS = _words("intern exc_info exception")
@@ -159,6 +159,8 @@ _SETTINGS = _words(
     _xpu_isCurrentStreamCapturing"""
 )
 
+# Static methods, which name neither their class nor their module.
+_SUBCLASS_MAKERS = (torch.Tensor._make_subclass, torch.Tensor._make_wrapper_subclass)
 _NATIVE_METHODS = (
     types.MethodDescriptorType,
     types.ClassMethodDescriptorType,
@@ -347,6 +349,8 @@ def purity_of(function: Callable[..., object]) -> Purity:
     module = (owner.__module__ if owner else function.__module__) or ""
     if module.partition(".")[0] == "torch":
         return _purity_in_torch(function, module, owner)
+    if function in _SUBCLASS_MAKERS:
+        return Purity.PURE
     if function is id:
         return Purity.ADDRESS
     if module == "_warnings":

@@ -157,6 +157,7 @@ void Follower::run_now(const Step& step, torch::jit::Stack& stack) {
   if ((may_do_anything || step.writes_what_is_read || (step.reads_stand_in && computes)) &&
       !segment_->program.nodes.empty()) {
     if (log::debugging()) log::debug("what was put off runs before " + ir::name_of(node.op));
+    segment_->program.feeds_unknown_code = node.is(ir::kBarrier);
     segment_->run(&host_);
     reads_.clear();
   }

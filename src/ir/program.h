@@ -136,6 +136,7 @@ struct Program {
   std::vector<Modes> modes;  // the caller's come first
   size_t input_count = 0;
   bool reshapes_in_place = false;
+  bool feeds_unknown_code = false;  // which may quantize its outputs
   bool guesses_aliases = false;  // it has a `.data`, whose source may only look like the true one
 
   const Value& operator[](const Argument& tensor) const { return values.at(tensor.value()); }

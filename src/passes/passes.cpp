@@ -110,7 +110,10 @@ std::vector<std::string> optimize(Program& program, const Options& options,
   // Both tie a value to its exact memory in ways that the editor does not follow.
   const auto raises = [](const Node& node) { return node.error != nullptr; };
   if (program.reshapes_in_place || std::ranges::any_of(program.nodes, raises)) return {};
-  return Optimizer(program, options, backend_of).run();
+  Options allowed = options;
+  allowed.exact |= options.precision == Precision::Full &&
+                   (program.feeds_unknown_code || quantizes_activations(program));
+  return Optimizer(program, allowed, backend_of).run();
 }
 
 std::vector<std::string_view> rewrite_names() {

@@ -21,4 +21,8 @@ std::vector<std::string> optimize(ir::Program& program, const Options& options,
 // For tests, which must not misspell one.
 std::vector<std::string_view> rewrite_names();
 
+// Whether it rounds what it has computed to 8 bits, and computes on with that. Any other rounding
+// before would move some values by a whole step, so only exact rewrites are made.
+bool quantizes_activations(const ir::Program& program);
+
 }  // namespace polytrace::passes

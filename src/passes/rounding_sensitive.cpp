@@ -1,3 +1,4 @@
+#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace polytrace::passes {
@@ -18,6 +19,31 @@ std::vector<bool> find_rounding_sensitive(const Program& program) {
     }
   }
   return sensitive;
+}
+
+bool quantizes_activations(const Program& program) {
+  enum Stage : uint8_t { kOther, kInput, kComputed, kQuantized };
+  std::vector<Stage> stages(program.values.size());
+  for (size_t id = 0; id < stages.size(); ++id) {
+    const Value& value = program.values[id];
+    if (value.origin == Value::Origin::Input && at::isFloatingType(value.dtype))
+      stages[id] = kInput;
+  }
+  for (const Node& node : program.nodes) {
+    Stage stage = kOther;
+    for_each_value(node.arguments, [&](ValueId id) { stage = std::max(stage, stages[id]); });
+    if (stage == kInput && !node.is(kElementwise | kView)) stage = kComputed;
+    const bool goes_on = !all_values(node.results, [&](ValueId id) {
+      const c10::ScalarType type = program.values[id].dtype;
+      const bool is_narrow = c10::elementSize(type) == 1;
+      stages[id] = type == at::kBool                 ? kOther
+                   : is_narrow && stage >= kComputed ? kQuantized
+                                                     : stage;
+      return is_narrow || stage != kQuantized;
+    });
+    if (goes_on) return true;
+  }
+  return false;
 }
 
 }  // namespace polytrace::passes

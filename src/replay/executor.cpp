@@ -28,6 +28,7 @@ const ops::Backend* Executor::backend_of(c10::Device device) const {
 }
 
 std::shared_ptr<const Executable> Executor::compile(ir::Program tape) {
+  tape.feeds_unknown_code |= keeps_bits_;
   std::vector<std::string> rewrites =
       passes::optimize(tape, options_, [&](c10::Device device) { return backend_of(device); });
   return std::make_shared<Executable>(std::make_shared<Plan>(std::move(tape)), std::move(rewrites));

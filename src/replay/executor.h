@@ -25,6 +25,8 @@ class Executor {
   std::shared_ptr<const Executable> with_capture(Executable executable);
   std::vector<c10::IValue> run(const Executable& executable, const Run& run);
   bool has_backend_for(c10::Device device) const { return backend_of(device) != nullptr; }
+  // From now on, since the model quantizes what its plans compute.
+  void keep_bits() { keeps_bits_ = true; }
   // One more function makes its plans here.
   void add_user();
   // The model is about to allocate as eager does, on top of whatever replays have kept.
@@ -37,6 +39,7 @@ class Executor {
   const ops::Backend* backend_of(c10::Device device) const;
 
   const Options& options_;
+  std::atomic<bool> keeps_bits_ = false;
   CaptureCache captures_;
 };
 

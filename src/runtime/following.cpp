@@ -4,6 +4,7 @@
 
 #include "log/first_line.h"
 #include "log/log.h"
+#include "passes/passes.h"
 #include "runtime/verify.h"
 
 namespace polytrace::runtime {
@@ -27,7 +28,9 @@ std::shared_ptr<const follow::Precedents> Following::precedents() {
 }
 
 bool Following::learn(const ir::Program& tape) {
-  if (options_.exact || is_stopped_ || tape.has(ir::kCommunicates)) return false;
+  if (options_.exact || is_stopped_ || tape.has(ir::kCommunicates) ||
+      passes::quantizes_activations(tape))
+    return false;
   const auto before = known();
   auto after = std::make_shared<follow::Precedents>();
   if (before->size() < limits::kPrecedents) *after = *before;

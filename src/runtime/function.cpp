@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "passes/passes.h"
 #include "runtime/attempt.h"
 #include "runtime/replayer.h"
 #include "runtime/verify.h"
@@ -16,6 +17,17 @@ namespace {
 std::unique_ptr<store::Store> open_disk(const Options& options) {
   const auto folder = options.cache_dir ? options.cache_dir : store::default_folder();
   return folder && !folder->empty() ? std::make_unique<store::Store>(*folder) : nullptr;
+}
+
+// Whether it runs its layers again and again, as over frames or tiles.
+bool loops(const trace::Tape& tape) {
+  const auto is_matrix = [](const ir::Value& value) {
+    return value.origin == ir::Value::Origin::State && value.rank() > 1;
+  };
+  int64_t uses = 0;
+  for (const ir::Node& node : tape.nodes)
+    ir::for_each_value(node.arguments, [&](ir::ValueId id) { uses += is_matrix(tape.values[id]); });
+  return 2 * uses > 3 * std::ranges::count_if(tape.values, is_matrix);
 }
 
 // Whether a part of the model may fare better than the whole.
@@ -229,11 +241,15 @@ WatchResult Function::learn_from(WatchedRun& run, Call& call, const Signature& s
   schedule_.bound(known.keys, update.new_guards || known.state_is_new, cause);
   if (is_replay || on_request || expects_many_sizes_ || (was_followed && !known.state_is_new))
     schedule_.paid_off(known.keys);
+  if (update.recorded && !on_request && call.has_regions() && cache_.entries().size() > 1 &&
+      loops(update.derivation->tape))
+    schedule_.leave_to_regions(known.keys);
   return {std::nullopt, update, keys.sizes, was_followed};
 }
 
 void Function::note_refusal(const Refusal& refusal, WatchedRun& run, Call& call, const Keys& keys,
                             bool on_request) {
+  if (passes::quantizes_activations(run.tape())) shared_->plans.executor.keep_bits();
   if (refusal.is_setup && (on_request || schedule_.excuse_setup(keys))) {
     if (run.lacked_precedents()) attempt(call, [&] { following_.learn(run.tape()); });
     report_.watched({}, refusal.text());

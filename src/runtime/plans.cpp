@@ -17,8 +17,8 @@ bool is_identical(const ir::Program& a, const ir::Program& b) {
   const auto same_value = [](const ir::Value& x, const ir::Value& y) {
     return static_cast<const ir::Metadata&>(x) == y && x.storage == y.storage;
   };
-  return a.modes == b.modes && std::ranges::equal(a.values, b.values, same_value) &&
-         same_program(a, b);
+  return a.modes == b.modes && a.feeds_unknown_code == b.feeds_unknown_code &&
+         std::ranges::equal(a.values, b.values, same_value) && same_program(a, b);
 }
 
 // Such as a weight or a generator, which must not outlive the state that has it.

@@ -132,7 +132,7 @@ void Report::fell_back(trace::Refusal refusal, Regions regions) {
   const bool has_own_error = refusal.reason == trace::Reason::ModelRaised;
   if (is_strict() && !has_own_error)
     throw FallbackError(name + " cannot be replayed because " + refusal.text());
-  if (first && !has_own_error && tone_ == Tone::Warns) {
+  if (first && !has_own_error && tone_ == Tone::Warns && regions != Regions::Served) {
     log::warn(name + " runs eagerly because " + refusal.text() +
               (regions == Regions::None ? "" : ". Its submodules are replayed where they can be"));
   } else if (log::debugging()) {

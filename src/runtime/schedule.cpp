@@ -110,6 +110,16 @@ void Schedule::bound(const Keys& keys, bool is_discovery, const std::string& cau
   backoff.start();
 }
 
+void Schedule::leave_to_regions(const Keys& keys) {
+  const std::scoped_lock lock(mutex_);
+  History& history = history_of(keys);
+  if (history.calls_without_replay < 2) return;
+  history.backoff.fruitless = limits::kFruitlessBudget;
+  history.backoff.refusal = {
+      trace::Reason::NeverReplayed, "its loop has another length each time", {}};
+  history.backoff.start();
+}
+
 void Schedule::paid_off(const Keys& keys) {
   const std::scoped_lock lock(mutex_);
   Backoff& backoff = history_of(keys).backoff;

@@ -36,6 +36,8 @@ class Schedule {
                int patience = limits::kWatchesBeforeBackoff);
   // `cause` says why no binding fitted. A discovery is a recording or a new state.
   void bound(const Keys& keys, bool is_discovery, const std::string& cause);
+  // For a loop that has been recorded anew. Until a call comes again, one turn's plan serves.
+  void leave_to_regions(const Keys& keys);
   // The watched call was as good as a replay.
   void paid_off(const Keys& keys);
   void replayed(const Keys& keys);

@@ -20,12 +20,22 @@ Shape constant_shape(const Metadata& metadata) {
   return {metadata.sizes.begin(), metadata.sizes.end()};
 }
 
+// PyTorch's own tools run such an operator on tensors without data. One in C++ is registered under
+// the same key if it names none, and may read a data pointer.
+bool is_composed_in_python(const c10::OperatorHandle& op) {
+  constexpr auto kKey = c10::DispatchKey::CompositeImplicitAutograd;
+  return op.hasKernelForDispatchKey(kKey) &&
+         !op.getComputedKernelForDispatchKey(c10::DispatchKey::Meta)
+              .kernelFunction()
+              .isValidUnboxed();
+}
+
 // A meta kernel has no values to look at, so if one gives the real sizes they depend on none.
 bool sizes_follow_from_metadata(const Tape& tape, const Node& node,
                                 std::span<const at::Generator> generators) {
   // Any other kernel of a custom operator is its real code, which must not run a second time.
   if (node.is(kBarrier | kCommunicates) &&
-      !node.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+      !node.op.hasKernelForDispatchKey(c10::DispatchKey::Meta) && !is_composed_in_python(node.op)) {
     return false;
   }
   const auto on_meta = [&](ValueId id) {
@@ -199,7 +209,9 @@ void Generalizer::allow_assignment(const c10::OperatorHandle& op, torch::jit::St
   const bool was_cast = next_ > 0 && tape_.nodes[next_ - 1].casts_weight &&
                         find_cast(weight_casts_, weight) != nullptr &&
                         is_weight_cast(source, tape_.nodes[next_ - 1].results[0].value());
-  if (Proxy::of(weight) != nullptr || !(was_cast || weight.is_same(source))) {
+  if (Proxy::of(weight) != nullptr ||
+      !(was_cast ||
+        (Proxy::of(source) == nullptr && same_view(weight.tensor_data(), source.tensor_data())))) {
     mismatch("it assigns something else to a tensor's `.data`");
   }
   op.callBoxed(stack);
@@ -320,7 +332,13 @@ bool Generalizer::match_constant(const c10::IValue& given, const c10::IValue& ta
 bool Generalizer::match_element(const c10::IValue& given, const c10::IValue& taped, SizeUse use,
                                 rules::SymbolicArgument& symbolic) {
   const auto number = number_in(taped);
-  const c10::SymNode node = symbol_in(given);
+  c10::SymNode node = symbol_in(given);
+  if (auto& plain = reads_->guards->plain_argument;
+      plain && use.node < tape_.nodes.size() &&
+      current().op.schema().arguments()[use.argument].name() == plain->first) {
+    const c10::SymInt size = to_sym_int(std::exchange(plain, {})->second, reads_->guards);
+    if (size.is_heap_allocated()) node = size.toSymNode();
+  }
   if (!node) {
     if (number) symbolic.numbers.push_back(Expr::constant(*number));
     return !(given.isTensor() && given.toTensor().defined() && !is_wrapped_number(given)) &&

@@ -15,9 +15,14 @@ bool Recorder::lives_in(const at::Tensor& tensor, ValueId id) const {
   return storage != storage_of_.end() && storage->second == id;
 }
 
-// A weight may be given only the cast of itself that has just been made.
+// A weight may be given only its own memory, or the cast of itself that has just been made.
 void Recorder::expect_assignment(const at::Tensor& weight, const at::Tensor& source) {
   if (weight.is_same(source)) return;
+  // It changes nothing for as long as both stay where they are.
+  if (unsupported_kind(weight) == nullptr && weight.is_alias_of(source) && host_.may_hold(weight) &&
+      same_view(weight.tensor_data(), source.tensor_data())) {
+    return host_.pin(weight);
+  }
   const ValueId from = resolve(weight);
   const ValueId to = resolve(source);
   if (!tape_.nodes.empty() && !tape_.nodes.back().results.empty()) {

@@ -17,6 +17,7 @@ class SymbolicNumber final : public c10::SymNodeImpl {
       : expr_(std::move(expr)), guards_(std::move(guards)) {}
 
   const Expr& expr() const { return expr_; }
+  const SharedGuards& guards() const { return guards_; }
   guards::Number value() const { return guards_->peek(expr_); }
 
   void want_plain(const Expr& part, const std::string& source) const {
@@ -134,6 +135,16 @@ c10::SymInt to_sym_int(const Expr& size, const SharedGuards& guards) {
 void want_plain(c10::SymNodeImpl& node, const std::string& source) {
   if (const auto* ours = dynamic_cast<SymbolicNumber*>(&node))
     ours->want_plain(ours->expr(), source);
+}
+
+PlainArgument::PlainArgument(c10::SymNodeImpl& number, std::string name)
+    : guards_(dynamic_cast<SymbolicNumber&>(number).guards()),
+      expr_(dynamic_cast<SymbolicNumber&>(number).expr()) {
+  guards_->plain_argument.emplace(std::move(name), expr_);
+}
+
+PlainArgument::~PlainArgument() {
+  if (std::exchange(guards_->plain_argument, {})) guards_->pin(expr_);
 }
 
 std::optional<guards::Number> peek(c10::SymNodeImpl& node) {
