@@ -23,11 +23,19 @@ bool is_worth_following(PyObject* object) {
          PyObject_CheckBuffer(object) != 0;
 }
 
+int call_visitor(PyObject* referent, void* visitor) {
+  if (referent != nullptr) (*static_cast<Visitor*>(visitor))(referent);
+  return 0;
+}
+
 void for_each_referent(PyObject* object, Visitor visit) {
   static const py::handle engine_class = py::type::handle_of<Engine>();
   // What its snapshots keep is counted apart.
-  if (py::type::handle_of(object).is(engine_class))
-    return visit(py::handle(object).cast<Engine&>().target.ptr());
+  if (py::type::handle_of(object).is(engine_class)) {
+    const Engine& engine = py::handle(object).cast<Engine&>();
+    if (engine.regions) engine.regions->traverse(call_visitor, &visit);
+    return visit(engine.target.ptr());
+  }
   if (PyObject_IS_GC(object) == 0) return;
   const auto unless_globals = [&](PyObject* referent) {
     const auto* function = reinterpret_cast<PyFunctionObject*>(object);
@@ -37,11 +45,7 @@ void for_each_referent(PyObject* object, Visitor visit) {
     }
   };
   Visitor filtered = unless_globals;
-  const auto call = [](PyObject* referent, void* visitor) {
-    (*static_cast<Visitor*>(visitor))(referent);
-    return 0;
-  };
-  Py_TYPE(object)->tp_traverse(object, call, &filtered);
+  Py_TYPE(object)->tp_traverse(object, call_visitor, &filtered);
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ class Stats:
     """Ran the model, and learned a new specialization."""
     fallbacks: int
     """Ran the model, and kept nothing."""
-    partial: int
+    partial: int = 0
     """Ran the model, while some of its submodules were replayed."""
     graphs: int
     """Distinct graphs held."""

@@ -95,6 +95,7 @@ _TRUSTED_MODULES = _words(
 
 _SPECIAL_CODE = {
     "_find_and_load": Code.UNWATCHED,
+    "_find_spec": Code.UNWATCHED,
     "_log": Code.OUTPUT,
     "_showwarnmsg": Code.OUTPUT,
     "compile_wrapper": Code.COMPILED,

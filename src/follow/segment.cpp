@@ -34,6 +34,19 @@ void fill(c10::StorageImpl& memory, const ir::Value& value, at::Tensor result) {
 
 }  // namespace
 
+void copy_view_relation(const at::Tensor& view, const at::Tensor& base, const at::Tensor& copy) {
+  namespace autograd = torch::autograd;
+  const autograd::DifferentiableViewMeta& meta = *autograd::impl::get_view_autograd_meta(view);
+  const autograd::ViewInfo& info = meta.get_backward_view();
+  autograd::ViewInfo same(base, info.has_view_fn() ? info.view_fn().clone_and_set() : nullptr,
+                          info.has_view_fn() ? info.rev_view_fn() : nullptr);
+  const bool is_marked = copy.requires_grad();
+  copy.unsafeGetTensorImpl()->set_autograd_meta(std::make_unique<autograd::DifferentiableViewMeta>(
+      copy.unsafeGetTensorImpl(), std::move(same), std::nullopt, meta.shared_view_info(),
+      meta.get_creation_meta()));
+  if (is_marked) copy.set_requires_grad(true);
+}
+
 Segment::Segment(const Surroundings& surroundings, const Runner* runner)
     : runner(runner), surroundings_(surroundings) {
   program.modes.push_back(surroundings.modes);
@@ -124,19 +137,9 @@ at::Tensor StandIn::like(const at::Tensor& view, const StandIn& base, ir::ValueI
                                            base.segment, id);
   copy_tensor_metadata(view.unsafeGetTensorImpl(), copy.get(), base.version_counter(),
                        /*allow_tensor_metadata_change=*/true);
-  // Gradients, and `_base`, go by this.
-  namespace autograd = torch::autograd;
-  if (const auto* meta = autograd::impl::get_view_autograd_meta(view);
-      meta != nullptr && meta->has_bw_view()) {
-    const autograd::ViewInfo& info = meta->get_backward_view();
-    autograd::ViewInfo same(info.base_,
-                            info.has_view_fn() ? info.view_fn().clone_and_set() : nullptr,
-                            info.has_view_fn() ? info.rev_view_fn() : nullptr);
-    copy->set_autograd_meta(std::make_unique<autograd::DifferentiableViewMeta>(
-        copy.get(), std::move(same), std::nullopt, meta->shared_view_info(),
-        meta->get_creation_meta()));
-  }
-  return at::Tensor(std::move(copy));
+  at::Tensor made(std::move(copy));
+  if (view.is_view()) copy_view_relation(view, at::Tensor(view._base()), made);
+  return made;
 }
 
 StandIn* StandIn::of(const at::Tensor& tensor) {

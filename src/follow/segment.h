@@ -85,6 +85,9 @@ class StandIn final : public c10::TensorImpl {
   void fetch_data() const;
 };
 
+// Makes `copy` what `view` is to autograd, but of `base`. Gradients, and `_base`, go by that.
+void copy_view_relation(const at::Tensor& view, const at::Tensor& base, const at::Tensor& copy);
+
 // While it lives, this thread looks at the stand-ins of `segment`, if any, without running it.
 class Inspection {
  public:

@@ -3,7 +3,9 @@
 #include <ATen/Context.h>
 
 #include <algorithm>
+#include <map>
 
+#include "follow/segment.h"
 #include "log/first_line.h"
 
 namespace polytrace::follow {
@@ -17,10 +19,12 @@ c10::IValue plain_number(const c10::SymNode& node, const c10::IValue& otherwise)
   return number ? std::visit([](auto plain) { return c10::IValue(plain); }, *number) : otherwise;
 }
 
-// `set_requires_grad` is no operation, so the real tensor knows nothing of it.
-bool has_own_gradient(const c10::IValue& value) {
+// A proxy must be gone before autograd sees it. `set_requires_grad` is no operation, so the real
+// tensor knows nothing of that.
+bool needs_gradient(const c10::IValue& value) {
   return std::ranges::any_of(ir::tensors_in(value), [](const at::Tensor& tensor) {
     const Proxy* proxy = Proxy::of(tensor);
+    if (c10::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad()) return true;
     return proxy != nullptr && tensor.requires_grad() != proxy->real().requires_grad();
   });
 }
@@ -65,8 +69,8 @@ void SymbolicRun::on_operation(const c10::OperatorHandle& op, torch::jit::Stack&
   const std::vector<c10::IValue> given(stack.begin() + static_cast<ptrdiff_t>(base), stack.end());
   if (trace::announces_data_assignment(op))
     give_up({Reason::ChangesState, "it assigns to a tensor's data", host_.locate()});
-  if (c10::GradMode::is_enabled() || std::ranges::any_of(given, has_own_gradient))
-    give_up({Reason::NeedsGradients, "it asks for gradients itself", host_.locate()});
+  if (std::ranges::any_of(given, needs_gradient))
+    give_up({Reason::NeedsGradients, "call the model under torch::NoGradGuard", host_.locate()});
   if (refusal_) give_up(*refusal_);
 
   if (!refusal_) note_effects(op, given);
@@ -161,12 +165,6 @@ trace::Generalization SymbolicRun::conclude(std::span<const c10::IValue> outputs
   }
 }
 
-bool SymbolicRun::is_possible(const ir::Inputs& inputs) {
-  return !c10::GradMode::is_enabled() &&
-         std::ranges::none_of(inputs.tensors,
-                              [](const at::Tensor& input) { return input.requires_grad(); });
-}
-
 bool SymbolicRun::is_to_blame_for(const std::exception& error) {
   const std::string message = log::first_line(error.what());
   return dynamic_cast<const c10::Error*>(&error) != nullptr &&
@@ -186,8 +184,19 @@ void SymbolicRun::give_up(trace::Refusal refusal) {
 void SymbolicRun::settle_proxies() {
   trace::MetadataReads& reads = generalizer_.reads();
   reads.guards->is_over = true;
+  // A base comes before its views.
+  std::map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> settled;  // by the real one
   for (const ir::WeakTensor& carrier : std::exchange(reads.carriers, {})) {
-    if (const auto alive = carrier.lock()) static_cast<Proxy&>(*alive).settle();
+    const at::Tensor tensor(carrier.lock());
+    if (!tensor.defined()) continue;
+    Proxy& proxy = *Proxy::of(tensor);
+    const at::Tensor real = proxy.real();
+    proxy.settle();
+    settled[real.unsafeGetTensorImpl()] = {real, tensor};
+    if (!real.is_view()) continue;
+    const auto base = settled.find(real._base().unsafeGetTensorImpl());
+    copy_view_relation(real, base == settled.end() ? at::Tensor(real._base()) : base->second.second,
+                       tensor);
   }
 }
 

@@ -31,8 +31,6 @@ class SymbolicRun final : public trace::Interceptor {
   trace::Generalization conclude(std::span<const c10::IValue> outputs);
   const std::optional<trace::Refusal>& refusal() const { return refusal_; }
 
-  // A proxy is cut off from gradients.
-  static bool is_possible(const ir::Inputs& inputs);
   // Whether this is the error of code that cannot take a symbolic number.
   static bool is_to_blame_for(const std::exception& error);
   // Takes back the writes to arguments and weights, and the random draws.

@@ -108,8 +108,15 @@ bool Program::has(Traits any) const {
 
 std::string Program::answers() const {
   std::string all;
-  for (const Node& node : nodes) {
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    const Node& node = nodes[index];
     if (!node.value_guard) continue;
+    // A list of values is guarded by comparing with a literal, which is made just before.
+    for (const Argument& earlier : nodes[index - (index > 0 ? 1 : 0)].arguments) {
+      if (earlier.kind != Argument::Kind::Literal) continue;
+      const at::Tensor values = earlier.constant.toTensor().cpu().contiguous();
+      all.append(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+    }
     for (const Argument& result : node.results) all += c10::str(result.constant, ";");
     for_each_value(node.results,
                    [&](ValueId id) { all += c10::str(c10::IntArrayRef(values[id].sizes)); });

@@ -154,7 +154,9 @@ WatchedRun::Manner Function::manner_of_watching(Call& call, const ir::Inputs& in
   const bool was_refused = schedule_.was_refused(keys);
   WatchedRun::Manner manner{was_refused ? nullptr : following_.precedents()};
   if (!call.takes_symbolic_sizes()) return manner;
-  if (!follow::SymbolicRun::is_possible(inputs)) {
+  // A proxy is cut off from gradients.
+  if ((was_refused && c10::GradMode::is_enabled()) ||
+      std::ranges::any_of(inputs.tensors, &at::Tensor::requires_grad)) {
     manner.sizes = call.vouches_for_state() ? Sizes::Plain : Sizes::Known;
     return manner;
   }
@@ -205,7 +207,8 @@ WatchResult Function::learn_from(WatchedRun& run, Call& call, const Signature& s
         keys = Keys(signature);  // not before, since the run may have settled a mode
         Watched watched = run.finish(signature, keys);
         if (!call.is_worth_replaying(watched.tape)) throw trace::Refused(Reason::TooSmall, {});
-        if (known.answer_is_new && !schedule_.excuse_new_answer(known.keys)) {
+        if (!on_request &&
+            !schedule_.excuse_answers(known.keys, watched.tape.answers(), known.answer_is_new)) {
           cache_.unbind(keys.binding);
           throw trace::Refused(Reason::ReadsValues, "they are new in each call");
         }

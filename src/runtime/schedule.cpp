@@ -79,11 +79,13 @@ bool Schedule::excuse_setup(const Keys& keys) {
   return history.backoff.refusals == 0 && remember(history.setups, keys.call);
 }
 
-bool Schedule::excuse_new_answer(const Keys& keys) {
+bool Schedule::excuse_answers(const Keys& keys, std::string answers, bool has_missed) {
   const std::scoped_lock lock(mutex_);
-  int& count = history_of(keys).new_answers;
-  count = std::min(count + 1, limits::kNewAnswers);
-  return count < limits::kNewAnswers;
+  History& history = history_of(keys);
+  if (has_missed) history.new_answers = std::min(history.new_answers + 1, limits::kNewAnswers);
+  if (answers.empty() || answers == history.answers) history.new_answers = 0;
+  history.answers = std::move(answers);
+  return history.new_answers < limits::kNewAnswers;
 }
 
 void Schedule::refused(const Keys& keys, const trace::Refusal& refusal, int patience) {

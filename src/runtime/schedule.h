@@ -28,8 +28,8 @@ class Schedule {
   bool is_one_off(const Keys& keys);
   // False if this very call has filled in some state before, and did not settle.
   bool excuse_setup(const Keys& keys);
-  // A value guard got a new answer. False once that keeps happening.
-  bool excuse_new_answer(const Keys& keys);
+  // False while the value guards keep getting other answers than the time before.
+  bool excuse_answers(const Keys& keys, std::string answers, bool has_missed);
 
   // Watching pauses after `patience` refusals at one line, or a few anywhere.
   void refused(const Keys& keys, const trace::Refusal& refusal,
@@ -60,6 +60,7 @@ class Schedule {
     Backoff backoff;
     int calls_without_replay = 0;
     int new_answers = 0;
+    std::string answers;  // the latest
     std::unordered_set<uint64_t> one_offs;
     std::unordered_set<uint64_t> setups;
   };

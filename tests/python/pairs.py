@@ -96,6 +96,18 @@ class Net(torch.nn.Module):
         return self.rest(self, self.conv(x), *args, **kwargs)
 
 
+def layers_run_by(call):
+    """How many convolutions and linear layers run their Python for it."""
+    layers = {kind.forward.__code__ for kind in (torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.Linear)}
+    ran = []
+    sys.setprofile(lambda frame, event, _: ran.append(event == "call" and frame.f_code in layers))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return sum(ran)
+
+
 def picture(height=8, width=8, batch=1):
     return torch.randn(batch, 4, height, width)
 

@@ -188,8 +188,10 @@ def test_contradicted_guards_serve_only_their_confirmed_sizes(path):
     for height in (8, 9, 10):
         x = picture(height)
         assert_matches(loaded(x), model(x))
+    x = picture(9, 5)
+    assert_matches(loaded(x), model(x))
     with pytest.raises(torch.jit.Error, match="contradicted"):
-        loaded(picture(9, 5))
+        loaded(picture(11, 8))
 
 
 def test_the_file_holds_the_present_state_and_the_latest_numbers(path):

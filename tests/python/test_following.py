@@ -240,4 +240,65 @@ def test_on_the_cuda_backend(device):  # noqa: F811
     pair = Pair(models.vae().to(device), fast_cuda=True)
     for size in [8, 9, 10]:
         pair.compare(lambda vae, size=size: vae.decode(picture(size).to(device)).sample)
-    assert followed_calls(pair.wrapped) == 2 and "captured" in polytrace.explain(pair.wrapped)
+    assert followed_calls(pair.wrapped) == 2 and "captured" not in polytrace.explain(pair.wrapped)
+
+
+def test_a_view_keeps_its_base_and_its_gradient():
+    def rest(self, x):
+        part = x[:, 1:]
+        x.mul_(self.gain)
+        return x, part, (part * self.gain).sum()
+
+    pair = Pair(Net(rest, gain=torch.nn.Parameter(torch.rand(1))).requires_grad_(False))
+    pair.replays(picture())
+    whole, part, _ = pair.wrapped(picture(5, 6))
+    assert part._base is whole and followed_calls(pair.wrapped) == 1
+    x = picture()
+    with torch.enable_grad():
+        pair.edit(lambda model: model.gain.requires_grad_())
+        pair.edit(lambda model: model(x)[2].backward())
+    assert_matches(pair.wrapped.gain.grad, pair.plain.gain.grad)
+
+
+@pytest.mark.parametrize("share", [np.from_dlpack, torch.Tensor.numpy])
+def test_a_large_weight_that_an_array_overwrites_during_the_call(share):
+    def rest(self, x):
+        y = F.linear(x, self.weight)
+        self.array[3] += 1
+        return y
+
+    pair = Pair(Net(lambda self, x: F.linear(x, self.weight), weight=torch.randn(4096, 8)))
+    pair.replays(picture())
+    pair.edit(lambda model: vars(model).update(rest=rest, array=share(model.weight)))
+    pair.compare(lambda model: model(picture()))
+    assert followed_calls(pair.wrapped) == 1
+
+
+def test_a_lack_of_memory_reaches_the_models_own_try():
+    def rest(self, x, count):
+        try:
+            return x.repeat(count, 1, 1, 1)[:1]
+        except RuntimeError:
+            return -x
+
+    pair = Pair(Net(rest))
+    pair.replays(picture(), 2)
+    pair.compare(lambda model: model(picture(), 2**31 - 1))
+
+
+def test_roll_lays_out_its_result_by_its_sizes():
+    rolled = polytrace.wrap(lambda x: x.sin().roll(4, 1))
+    for channels in (4, 5):
+        x = torch.randn(1, channels, 3, 3).contiguous(memory_format=torch.channels_last)
+        assert_matches(rolled(x), x.sin().roll(4, 1))
+    assert followed_calls(rolled) == 1
+
+
+def test_numbers_that_never_repeat_are_bound_when_they_do(tmp_path):
+    pair, x = Pair(Net(lambda self, x, scale: x * scale)), picture()
+    for step in range(12):
+        pair.compare(lambda model, step=step: model(x, step + 0.5))
+    with pytest.raises(RuntimeError, match="other numbers in each of its latest calls"):
+        polytrace.export(pair.wrapped, tmp_path / "net.pt")
+    pair.replays(x, 11.5)
+    assert pair.stats.confirmations == 12

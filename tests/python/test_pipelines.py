@@ -224,7 +224,8 @@ def test_weights_offloaded_layer_by_layer_are_still_right():
     unet = polytrace.wrap(accelerate.cpu_offload(copy.deepcopy(plain), "cpu"))
     for _ in range(4):
         assert_matches(unet(*inputs), plain(*inputs))
-    assert polytrace.stats(unet).fallbacks == 4
+    stats = polytrace.stats(unet)
+    assert stats.partial > 0 and stats.fallbacks + stats.partial == 4
 
 
 def resident_megabytes():

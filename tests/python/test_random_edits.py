@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,6 +50,10 @@ def toggle_adapter(model, _):
     model.first = model.first.base if wrapped else Adapter(model.first).to(model.offset.dtype)
 
 
+def change_type(model, number):
+    model.to(torch.float64 if number < 0.3 else torch.float32)
+
+
 EDITS = [
     lambda m, r: m.last.weight.mul_(0.5 + r),
     lambda m, r: m.last.weight.data.add_(r / 10),
@@ -62,7 +67,7 @@ EDITS = [
     lambda m, r: vars(m).pop("late", None),
     lambda m, r: setattr(m, "counting", r < 0.3),
     lambda m, r: m.train(r < 0.3),
-    lambda m, r: m.to(torch.float64 if r < 0.3 else torch.float32),
+    change_type,
     lambda m, r: m.middle.insert(1, nn.Tanh()),
     lambda m, r: len(m.middle) > 1 and m.middle.pop(1),
     lambda m, r: m.last.register_forward_hook(lambda module, args, out: out + r),
@@ -105,3 +110,44 @@ def test_random_edits(seed):
     assert_matches(dict(pair.wrapped.state_dict()), dict(pair.plain.state_dict()))
     assert pair.wrapped.calls == pair.plain.calls and pair.stats.replays >= 15
     assert "polytrace failed" not in pair.explanation
+
+
+class StepCache:
+    """Hangs on a block, and skips it while its input hardly changes."""
+
+    def __init__(self, block):
+        self.inner, self.last, self.change = block.forward, None, None
+        block.forward, block.cache = self, self
+
+    def __call__(self, x):
+        is_like = self.last is not None and (self.last.shape, self.last.dtype) == (x.shape, x.dtype)
+        if not is_like or (x - self.last).abs().mean() > 0.01 or torch.is_grad_enabled():
+            self.change = self.inner(x) - x
+        self.last = x.detach()
+        return x + self.change
+
+
+def move_weights(layer, _):
+    for parameter in layer.parameters():
+        with torch.inference_mode(False):
+            parameter.data = parameter.data.clone()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_edits_with_regions_offloading_and_a_step_cache(seed):
+    numbers = random.Random(seed)
+    pair = Pair(nn.Sequential(Model(), Model(), nn.Conv2d(4, 4, 1)), confirm=seed % 2 == 0)
+    pair.edit(lambda model: StepCache(model[0]))
+    pair.edit(lambda model: model[1].register_forward_pre_hook(move_weights))
+    pair.edit(lambda model: accelerate.cpu_offload(model[2], torch.device("cpu")))
+    edits = [edit for edit in EDITS if edit is not change_type]
+    x = None
+    for _ in range(150):
+        if numbers.random() < 0.2:
+            edit, number, index = numbers.choice(edits), numbers.random(), numbers.randrange(2)
+            pair.edit(lambda model, e=edit, n=number, i=index: e(model[i], n))
+        if x is None or numbers.random() < 0.5:
+            x = torch.randn(numbers.choice([1, 2]), 4, numbers.choice([4, 7]), 8)
+        pair.compare(lambda model, x=x: model(x))
+    assert [m.calls for m in pair.wrapped[:2]] == [m.calls for m in pair.plain[:2]]
+    assert pair.stats.partial >= 100 and "polytrace failed" not in pair.explanation

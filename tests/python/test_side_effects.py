@@ -48,7 +48,7 @@ def test_a_known_fallback_is_rarely_watched(monkeypatch):
     net = polytrace.wrap(Net(rest))
     for _ in range(600):
         net(picture(2, 2))
-    assert watched[:4] == [True, True, True, False]
+    assert watched[:3] == [True, True, False]
     assert len(watched) == 600 and sum(watched) < 20
 
 
@@ -299,21 +299,18 @@ def test_random_numbers_are_eagers(confirm):
     assert pair.stats.recordings == 1
 
 
-def test_weights_that_move_between_calls_are_warned_of(capfd):
+def test_state_that_changes_between_calls_is_warned_of(capfd):
     pair, x = Pair(Net()), picture()
-
-    def move(model):
-        model.conv.weight.data = model.conv.weight.data.clone()
-
-    for _ in range(60):
-        pair.edit(move)
+    for step in range(60):
+        pair.edit(lambda model, step=step: setattr(model, "step", step))
         pair.compare(lambda model: model(x))
     assert pair.stats.fallbacks > pair.stats.confirmations, pair.explanation
     assert capfd.readouterr().err.count("never replayed") == 1
 
 
 def test_a_model_that_is_never_replayed_is_watched_less_and_recovers(capfd):
-    pair = Pair(Net(lambda self, x: x * {0: 2}.get(x.shape[3], 1)))
+    # With `exact` it cannot be followed.
+    pair = Pair(Net(lambda self, x: x * {0: 2}.get(x.shape[3], 1)), exact=True)
     for width in range(1, 200):
         x = picture(2, width)
         pair.compare(lambda model, x=x: model(x))

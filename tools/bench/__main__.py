@@ -16,6 +16,7 @@ import models
 import polytrace
 from bench import cli as bench_cli
 from bench import following as bench_following
+from bench import setups as bench_setups
 from bench import sharding as bench_sharding
 from bench import speed as bench_speed
 from bench import startup as bench_startup
@@ -84,6 +85,7 @@ SECTIONS: dict[str, Callable[[Workloads], Lines]] = {
     "bfloat16": bench_speed.bfloat16,
     "startup": bench_startup.startup,
     "following": bench_following.following,
+    "setups": bench_setups.setups,
     "memory": bench_startup.memory,
     "state": state,
     "cli": cli,

@@ -100,7 +100,7 @@ WORKLOADS = {
         size=(32, 32),
         peers_at_once=2,
         memory_side=32,
-        targets={"torch.compile": 1.3, "fastest": 1.1, "memory": 1.5},
+        targets={"torch.compile": 1.3, "fastest": 1.1, "memory": 1.5, "setups": 0.85},
     ),
     "unet": Workload(
         title="Small UNet, batch 2, 16x16 latent",

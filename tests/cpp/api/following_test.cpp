@@ -147,24 +147,64 @@ TEST_F(Following, APointerThatIsTakenOnlyInLaterCalls) {
   });
 }
 
-TEST_F(Following, AModelThatStreamsItsWeightsThroughOneBufferRunsEagerly) {
-  const auto fast = expect_like_a_twin([] {
-    return
-        [layers = at::randn({2, 4096, 4, 3, 3}), staging = at::zeros({4096, 4, 3, 3})](Tensor x) {
-          for (const int64_t layer : {0, 1}) {
-            std::memcpy(staging.data_ptr(), layers.data_ptr<float>() + layer * staging.numel(),
-                        staging.nbytes());
-            x = at::conv2d(x, staging, {}, 1, 1).slice(1, 0, 4);
-          }
-          return x;
-        };
+auto stream_through_one_buffer(bool is_parameter) {
+  return expect_like_a_twin([=] {
+    return [layers = at::randn({2, 4096, 4, 3, 3}),
+            staging = at::zeros({4096, 4, 3, 3}).set_requires_grad(is_parameter)](Tensor x) {
+      for (const int64_t layer : {0, 1}) {
+        std::memcpy(staging.data_ptr(), layers.data_ptr<float>() + layer * staging.numel(),
+                    staging.nbytes());
+        x = at::conv2d(x, staging, {}, 1, 1).slice(1, 0, 4);
+      }
+      return x;
+    };
   });
+}
+
+TEST_F(Following, AModelMayStreamItsWeightsThroughOneBuffer) {
+  EXPECT_GT(followed(stream_through_one_buffer(/*is_parameter=*/false)), 0);
+  const auto fast = stream_through_one_buffer(/*is_parameter=*/true);
   EXPECT_EQ(followed(fast), 0);
   EXPECT_THAT(fast.explain(), HasSubstr("overwrites a weight through a pointer"));
 }
 
+TEST_F(Following, BorrowedMemoryMayBeFreedDuringTheCall) {
+  const auto fast = expect_like_a_twin([] {
+    return [](const Tensor& x) {
+      std::vector<float> weight(size_t{40'000} * 4, 0.5F);
+      return at::conv2d(x.sin(), at::from_blob(weight.data(), {40'000, 4, 1, 1}));
+    };
+  });
+  EXPECT_GT(followed(fast), 0);
+}
+
+TEST_F(Following, GradientsReachAParameterThatIsAddedInPlace) {
+  const Tensor offset = at::zeros({1}).set_requires_grad(true);
+  const auto fast = wrap([&](const Tensor& x) {
+    const Tensor hidden = x * 2;
+    hidden.slice(1, 0, 2).add_(offset);
+    return hidden.sum();
+  });
+  fast(image());
+  const at::AutoGradMode training(true);
+  for (int step = 1; step <= 8; ++step) {
+    fast(image()).backward();
+    EXPECT_EQ(offset.grad().item<float>(), step * 2 * 8 * 8);
+  }
+}
+
+TEST_F(Following, AnErrorOfTheModelsOwnIsNotTakenForOneOfSizes) {
+  int calls = 0;
+  const auto fast = wrap([&](const Tensor& x) {
+    if (++calls == 1) throw std::runtime_error("SymInt and symbolic sizes");
+    return x.sin();
+  });
+  EXPECT_THROW(fast(image()), std::runtime_error);
+  EXPECT_EQ(calls, 1);
+}
+
 TEST_F(Following, AWeightThatIsOverwrittenUnexpectedlyIsAnError) {
-  const Tensor weight = at::randn({4096, 4, 3, 3});
+  const Tensor weight = at::randn({4096, 4, 3, 3}).set_requires_grad(true);
   bool overwrites = false;
   const auto fast = wrap([&](const Tensor& x) {
     Tensor y = at::conv2d(x, weight);
