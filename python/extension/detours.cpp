@@ -123,19 +123,35 @@ py::object Detours::read_values(PyObject* tensor) {
   return as_list(values);
 }
 
+bool Detours::holds_temporary(PyObject* key) const {
+  if (key == nullptr) return false;
+  if (is_tensor(key) || is_generator(key)) return !snapshot_.reaches(key);
+  return (PyTuple_Check(key) || PyDict_CheckExact(key) || PyFrozenSet_Check(key)) &&
+         std::ranges::any_of(contents_of(key).items,
+                             [&](const py::object& item) { return holds_temporary(item.ptr()); });
+}
+
+void Detours::stop_at_miss() {
+  const Detours* const detours = current_detours;
+  if (detours != nullptr && detours->memo_ != nullptr &&
+      !same_value(misses_of(detours->memo_).ptr(), detours->misses_before_.ptr())) {
+    throw std::runtime_error("a memoized function runs again");
+  }
+}
+
 py::object Detours::call_memo(PyObject* memo, PyObject* arguments, PyObject* keywords) {
   const auto call = [&] { return Hooks::plain_memo_call(memo, arguments, keywords); };
-  // The next call would bring another.
-  const auto is_new_tensor = [&](const py::object& item) {
-    return is_tensor(item.ptr()) && !snapshot_.reaches(item.ptr());
-  };
-  if (std::ranges::any_of(contents_of(arguments).items, is_new_tensor) ||
-      (keywords != nullptr && std::ranges::any_of(contents_of(keywords).items, is_new_tensor))) {
-    return checked(call());
-  }
+  notes_.has_memo_of_temporary |= holds_temporary(arguments) || holds_temporary(keywords);
   const py::object before = misses_of(memo);
-  const auto result =
-      py::reinterpret_steal<py::object>(pass_ == Pass::Watched ? unwatched(call) : call());
+  py::object result;
+  if (pass_ == Pass::Watched) {
+    result = py::reinterpret_steal<py::object>(unwatched(call));
+  } else {
+    memo_ = memo;
+    misses_before_ = before;
+    result = py::reinterpret_steal<py::object>(call());
+    memo_ = nullptr;
+  }
   if (!same_value(misses_of(memo).ptr(), before.ptr())) {
     (pass_ == Pass::Watched ? notes_.filled_memo : missed_again_) = true;
     if (result && pass_ == Pass::Watched) {

@@ -18,6 +18,7 @@ class Detours {
   struct Notes {
     std::vector<at::Tensor> values_read;
     bool filled_memo = false;
+    bool has_memo_of_temporary = false;  // keyed by a tensor or a generator of this call's
   };
   enum class Pass : uint8_t { Watched, WithoutData };
 
@@ -28,13 +29,17 @@ class Detours {
 
   // For a built-in method that reads a tensor's values.
   static bool can_guard(PyObject* method);
-  // Whether a memoized function has had to run, though the watched run should have spared it that.
+  // In the pass without data, as a frame starts. Throws if it is a memoized function's, whose
+  // effects must not happen again.
+  static void stop_at_miss();
+  // Whether a memoized function would have run, though the watched run should have spared it that.
   bool missed_again() const { return missed_again_; }
 
  private:
   struct Hooks;
 
   py::object read_values(PyObject* tensor);
+  bool holds_temporary(PyObject* key) const;
   py::object call_memo(PyObject* memo, PyObject* arguments, PyObject* keywords);
 
   Snapshot& snapshot_;
@@ -42,6 +47,8 @@ class Detours {
   const Pass pass_;
   size_t reads_ = 0;
   bool missed_again_ = false;
+  PyObject* memo_ = nullptr;  // that is being called
+  py::object misses_before_;
 };
 
 }  // namespace polytrace::python

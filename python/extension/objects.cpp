@@ -85,6 +85,12 @@ std::pair<py::tuple, py::dict> unpack_call(PyObject* const* arguments, size_t co
   return {std::move(args), std::move(kwargs)};
 }
 
+py::object interned(PyObject* name) {
+  PyObject* exact = checked(PyUnicode_FromObject(name)).release().ptr();
+  PyUnicode_InternInPlace(&exact);
+  return py::reinterpret_steal<py::object>(exact);
+}
+
 std::string class_name(PyObject* object) {
   const std::string_view name = Py_TYPE(object)->tp_name;
   return std::string(name.substr(name.rfind('.') + 1));

@@ -20,6 +20,7 @@ void checked(int status);
 int without_throwing(c10::function_ref<void()> work);
 inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
 std::string_view text_of(PyObject* string);
+py::object interned(PyObject* name);
 // Both are borrowed from the frame.
 inline PyObject* globals_of(PyFrameObject* frame) {
   return checked(PyFrame_GetGlobals(frame)).ptr();

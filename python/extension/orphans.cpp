@@ -74,7 +74,7 @@ void Orphans::gather(std::span<PyObject* const> displaced, const Snapshot* curre
   std::vector<PyObject*> pending;
   const auto add = [&](PyObject* object) {
     if (nodes_.size() < kMostFollowed && is_worth_following(object) &&
-        (current == nullptr || !current->contains(object)) &&
+        (current == nullptr || !current->reaches(object)) &&
         nodes_.emplace(object, Node{Py_REFCNT(object)}).second) {
       pending.push_back(object);
     }
@@ -107,14 +107,14 @@ void Orphans::mark_those_in_use() {
 bool Orphans::are_kept_by(const Snapshot& snapshot) const {
   return found_any_ && std::ranges::any_of(nodes_, [&](const auto& node) {
            return !node.second.in_use && !is_replaceable(node.first) &&
-                  snapshot.contains(node.first);
+                  snapshot.reaches(node.first);
          });
 }
 
 std::vector<Snapshot::Anchor> Orphans::anchors_in(const Snapshot& snapshot) const {
   std::vector<Snapshot::Anchor> anchors;
   for (const auto& [object, node] : nodes_) {
-    if (node.outside_references > 0 && snapshot.contains(object))
+    if (node.outside_references > 0 && snapshot.reaches(object))
       anchors.push_back({object, Py_REFCNT(object)});
   }
   return anchors;

@@ -179,6 +179,8 @@ class PythonCall final : public runtime::Call {
 
   void check_purity(const std::optional<trace::Refusal>& found) override {
     std::optional<trace::Refusal> refusal = found ? found : findings_.refusal;
+    if (notes_.has_memo_of_temporary)
+      refusal = {Reason::UnguardableState, "a memo that is keyed by a tensor or a generator", {}};
     if (const auto label = change_in_call()) {
       if (!refusal)
         refusal = {Reason::ChangesState, label->text(), snapshot_->line_changing(*label)};

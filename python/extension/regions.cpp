@@ -26,6 +26,9 @@ namespace {
 
 constexpr size_t kOperationsWorthAReplay = 4;
 constexpr int64_t kElementsWorthAReplay = int64_t{1} << 15;
+// Even finding that a region is still refused costs a small layer a fifth of its time.
+constexpr int kFallbacksBeforeRest = 4;
+constexpr int kCallsAtRest = 31;
 constexpr int kMostIdleCalls = 64;
 constexpr size_t kMostNamesShown = 3;
 
@@ -112,6 +115,11 @@ PyObject* Regions::on_call(PyObject* function, PyObject* const* arguments, size_
       are_frames_intercepted())
     return pass_on();
 
+  if (region->rest > 0) {
+    --region->rest;
+    return pass_on();
+  }
+
   py::object result;
   without_throwing([&] {
     const auto [args, kwargs] = unpack_call(arguments, count, names, /*skipped=*/1);
@@ -135,6 +143,10 @@ py::object Regions::enter(Region& region, const py::tuple& args, const py::dict&
   Suspension::Scope& scope = *Suspension::Scope::current;
   const Clock::time_point start = Clock::now();
   RegionCall made = call_region(engine.cast<Engine&>(), *this, args, kwargs);
+  region.fallbacks = made.service == runtime::Service::Fallback
+                         ? std::min(region.fallbacks + 1, kFallbacksBeforeRest)
+                         : 0;
+  if (region.fallbacks == kFallbacksBeforeRest) region.rest = kCallsAtRest;
   if (made.is_too_small) {
     region.too_small_at = size;
     engine.cast<Engine&>().release(/*all=*/true);
@@ -225,6 +237,7 @@ bool Regions::add_members(PyObject* module) {
 
 void Regions::release(bool all) {
   const auto members = all ? std::exchange(members_, {}) : members_;
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): any order will do
   for (const auto& [module, region] : members) {
     if (region->engine) region->engine.cast<Engine&>().release(all);
   }

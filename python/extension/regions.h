@@ -63,6 +63,8 @@ class Regions {
     py::object engine;  // from its first call on
     uint64_t seen = 0;
     int64_t too_small_at = -1;  // the elements of its arguments
+    int fallbacks = 0;          // in a row
+    int rest = 0;               // calls that are passed on unchecked
   };
 
   static PyObject* on_call(PyObject* function, PyObject* const* arguments, size_t count,

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bytecode.h"
+#include "detours.h"
 #include "policy.h"
 #include "size_builtins.h"
 #include "trace/interception.h"
@@ -162,6 +163,7 @@ struct SizeDisguise::Hooks {
       if (event == PyTrace_RETURN)
         return disguise->on_return(
             frame, argument == nullptr || (argument == Py_None && !is_at_a_return(frame)));
+      Detours::stop_at_miss();
       if (implements_symbolic_numbers(text_of(module_name_of(frame)))) {
         disguise->in_pytorch_ = frame;
       }

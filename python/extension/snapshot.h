@@ -28,7 +28,7 @@ class Snapshot {
     Py_ssize_t references;
   };
 
-  // What the attributes of `region`, unless it is null, lead to is guarded only once they are read.
+  // The attributes of `region`, unless it is null, are guarded only once they are read.
   // Hooks hang their state there, which the module's own code never sees.
   Snapshot(PyObject* model, PyObject* region);
 
@@ -115,7 +115,7 @@ class Snapshot {
   void drain();
   void visit(PyObject* object, Label label);
   void visit_attributes(PyObject* object, Label label);
-  void visit_dict(PyObject* dict, Label label, PyTypeObject* owner, bool is_deferred = false);
+  void visit_dict(PyObject* dict, Label label, PyTypeObject* owner);
   void visit_slot(PyObject* dict, PyObject* name, PyObject* tensor, Label label);
   void visit_class(PyTypeObject* type);
   void visit_library_class(PyTypeObject* type);
@@ -170,6 +170,7 @@ class Snapshot {
   std::vector<Anchor> anchors_;
   runtime::StateId anchored_beside_ = runtime::kUnknownState;
   py::handle deferred_;  // the region's dict, until all of it is guarded
+  ska::flat_hash_set<PyObject*> attributes_read_;
   size_t roots_ = 0;
   bool abandoned_ = false;
   std::optional<trace::Refusal> refusal_;

@@ -17,16 +17,14 @@ constexpr std::array<std::string_view, 4> kUnguardedAttributes{"_version", "grad
 constexpr std::array<std::string_view, 5> kWaysOutOfSight{
     "__globals__", "__builtins__", "__annotations__", "__subclasses__", "datetime64"};
 
+// Through `super`, they get at a region's attributes unseen.
+constexpr std::array<std::string_view, 3> kWaysRoundTheTap{"__getattribute__", "__setattr__",
+                                                           "__delattr__"};
+
 // They lead to the import system, and from there to the whole process.
 bool is_import_machinery(PyObject* name) {
   const std::string_view text = text_of(name);
   return text == "__spec__" || text == "__loader__" || text == "__builtins__";
-}
-
-py::object interned(PyObject* name) {
-  PyObject* exact = checked(PyUnicode_FromObject(name)).release().ptr();
-  PyUnicode_InternInPlace(&exact);
-  return py::reinterpret_steal<py::object>(exact);
 }
 
 PyObject* name_of_namespace(PyObject* dict) { return PyDict_GetItemString(dict, "__name__"); }
@@ -133,8 +131,10 @@ void Snapshot::discover(PyCodeObject* code, PyObject* globals) {
       refusal_ = {trace::Reason::UnguardableState, c10::str("what `", text_of(name), "` leads to"),
                   format_line(code, code->co_firstlineno)};
     }
-    // It may be called where no tap sees it.
-    if (text_of(name) == "__getattribute__") add_attribute(nullptr);
+    if (std::ranges::count(kWaysRoundTheTap, text_of(name)) != 0 ||
+        (text_of(name) == "__dict__" && std::ranges::count(names.globals, "super", text_of) != 0)) {
+      add_attribute(nullptr);
+    }
     if (!attribute_name_set_.insert(name).second) continue;
     attribute_names_.push_back(name);
     for (size_t i = 0; i < open_modules_.size(); ++i) guard_if_present(open_modules_[i], name);

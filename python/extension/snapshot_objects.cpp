@@ -108,17 +108,21 @@ std::optional<Label> Snapshot::first_change() {
 
 void Snapshot::add_attribute(PyObject* name) {
   if (!deferred_) return;
-  const auto add = [&](PyObject* key, PyObject* value) {
-    if (value != nullptr && !slots.has(value)) reach(value, {Py_TYPE(region), key});
-  };
-  PyObject* key = nullptr;
-  PyObject* value = nullptr;
-  // The dict's own key names it in messages, since that is kept alive.
-  if (name != nullptr && contains(PyDict_GetItem(deferred_.ptr(), name))) return;
-  for (Py_ssize_t position = 0; PyDict_Next(deferred_.ptr(), &position, &key, &value) != 0;) {
-    if (name == nullptr || key == name || text_of(key) == text_of(name)) add(key, value);
+  PyObject* const dict = deferred_.ptr();
+  if (name == nullptr) {
+    deferred_ = {};
+    visit_dict(dict, {Py_TYPE(region), nullptr}, Py_TYPE(region));
+    return drain();
   }
-  if (name == nullptr) deferred_ = {};
+  const py::object key = interned(name);
+  if (!attributes_read_.insert(key.ptr()).second) return;
+  const Label label{Py_TYPE(region), checks.keep(key)};
+  if (PyObject* value = PyDict_GetItem(dict, key.ptr());
+      value != nullptr && WeightSlots::can_hold(key.ptr(), value)) {
+    visit_slot(dict, key.ptr(), value, label);
+  } else {
+    reach(checks.add_name(dict, key.ptr(), label), label);
+  }
   drain();
 }
 
@@ -283,7 +287,6 @@ void Snapshot::visit_attributes(PyObject* object, Label label) {
     checks.add_field(_PyObject_GetDictPtr(object), label);
     if (object == region) {
       deferred_ = dict;
-      visit_dict(dict.ptr(), label, type, /*is_deferred=*/true);
     } else if (seen_.insert(dict.ptr()).second) {
       visit_dict(dict.ptr(), label, type);
     }
@@ -295,7 +298,7 @@ void Snapshot::visit_attributes(PyObject* object, Label label) {
   }
 }
 
-void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner, bool is_deferred) {
+void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner) {
   const bool is_followed = dict != PyImport_GetModuleDict();
   checks.add_dict(dict, label, owner, is_followed ? WeightSlots::can_hold : nullptr);
   if (PyDict_GET_SIZE(dict) == 0) return;
@@ -313,7 +316,7 @@ void Snapshot::visit_dict(PyObject* dict, Label label, PyTypeObject* owner, bool
         owner != nullptr || is_table ? Label{is_table ? label.owner : owner, key} : label;
     if (WeightSlots::can_hold(key, value)) {
       visit_slot(dict, key, value, inner);
-    } else if (!is_deferred) {
+    } else {
       reach(value, inner);
     }
   }

@@ -77,6 +77,10 @@ void install(Listener listener) {
 
 // For good, since Python stops caching for a class that has been changed too often.
 bool add_class(PyTypeObject* type) {
+  // Its assignments are seen only if Python code makes them.
+  for (const char* name : {"__setattr__", "__delattr__"}) {
+    if (!PyFunction_Check(py::getattr(as_object(type), name).ptr())) return false;
+  }
   if (type->tp_getattro == tapped_attribute) return true;
   if (plain_attribute == nullptr) {
     const py::object module_class = py::module_::import("torch.nn").attr("Module");

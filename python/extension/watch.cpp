@@ -106,8 +106,10 @@ Watch::Watch(Snapshot& snapshot, Findings& findings)
   }
   ++watches;
   current = this;
-  if (snapshot.region != nullptr && !taps::add_class(Py_TYPE(snapshot.region)))
-    observe([&] { snapshot.add_attribute(nullptr); });
+  observe([&] {
+    if (snapshot.region != nullptr && !taps::add_class(Py_TYPE(snapshot.region)))
+      snapshot.add_attribute(nullptr);
+  });
   PyEval_SetProfile(on_event, nullptr);
 }
 
@@ -196,7 +198,8 @@ int Watch::on_tapped_lookup(PyObject* module, PyObject* name) {
 }
 
 int Watch::on_tapped_attribute(PyObject* instance, PyObject* name) {
-  if (current == nullptr || instance != current->snapshot_.region) return 0;
+  if (current == nullptr || instance != current->snapshot_.region || !PyUnicode_Check(name))
+    return 0;
   return on_tap([&](Watch& watch, PyFrameObject* frame) { watch.on_attribute(frame, name); });
 }
 

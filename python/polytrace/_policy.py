@@ -95,7 +95,6 @@ _TRUSTED_MODULES = _words(
 
 _SPECIAL_CODE = {
     "_find_and_load": Code.UNWATCHED,
-    "_find_spec": Code.UNWATCHED,
     "_log": Code.OUTPUT,
     "_showwarnmsg": Code.OUTPUT,
     "compile_wrapper": Code.COMPILED,
@@ -380,7 +379,7 @@ def setting_behind(function: Callable[..., object]) -> object:
 
 def default_device() -> str | None:
     """That of the active function modes, or None if one of them is for something else."""
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = torch.overrides._get_current_function_mode_stack()
     if any(type(mode) is not torch.utils._device.DeviceContext for mode in modes):
         return None
     return " ".join(str(mode.device) for mode in modes)

@@ -254,7 +254,9 @@ bool Follower::take_view(Step& step, torch::jit::Stack& stack) {
   }
   const at::Tensor source = step.arguments[0].toTensor();
   const StandIn* stand_in = StandIn::of(source);
-  if (stand_in == nullptr) return false;
+  // A stand-in made outside inference mode would not be an inference tensor, as this view is.
+  if (stand_in == nullptr || (source.is_inference() && !c10::InferenceMode::is_enabled()))
+    return false;
   if (node.is(ir::kCopiesIfItMust)) {
     const auto sizes = result_sizes(program, node);
     if (!sizes) return false;

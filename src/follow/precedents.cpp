@@ -198,12 +198,12 @@ std::string outcome_of(const Program& tape, const Node& node, ValueId made) {
                 static_cast<char>(value.device.index())};
     const Order order = order_of(value);
     if (value.strides == strides_in(order, value.sizes)) {
-      outcome += kInOrder;
+      outcome.push_back(kInOrder);
       outcome.append(order.begin(), order.end());
     } else if (first != ir::kNoValue && value.is_dense() &&
                tape.values[first].sizes == value.sizes &&
                tape.values[first].strides == value.strides) {
-      outcome += kLikeFirst;
+      outcome.push_back(kLikeFirst);
     } else {
       return {};
     }

@@ -19,7 +19,7 @@ const c10::StorageImpl* memory_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
-uint32_t version_in(c10::VariableVersion counter) {
+uint32_t version_in(const c10::VariableVersion& counter) {
   return counter.enabled() ? counter.current_version() : 0;
 }
 

@@ -336,7 +336,8 @@ bool Generalizer::match_element(const c10::IValue& given, const c10::IValue& tap
   if (auto& plain = reads_->guards->plain_argument;
       plain && use.node < tape_.nodes.size() &&
       current().op.schema().arguments()[use.argument].name() == plain->first) {
-    const c10::SymInt size = to_sym_int(std::exchange(plain, {})->second, reads_->guards);
+    const c10::SymInt size = to_sym_int(plain->second, reads_->guards);
+    plain.reset();
     if (size.is_heap_allocated()) node = size.toSymNode();
   }
   if (!node) {

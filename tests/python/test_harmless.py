@@ -50,7 +50,19 @@ def test_a_memo_that_misses_in_every_call_is_not_replayed(size):
 
     model = polytrace.wrap(Net(lambda self, x: (x, draw("a"), draw("b"))))
     drawn = [model(picture())[1] for _ in range(6)]
-    assert drawn == sorted(set(drawn)) and polytrace.stats(model).replays == 0
+    assert drawn == list(range(0, 12, 2)) and polytrace.stats(model).replays == 0
+
+
+@pytest.mark.parametrize("make", [lambda: torch.rand(1), torch.Generator])
+def test_a_memo_that_is_keyed_by_an_argument(make):
+    @functools.cache
+    def noise(key):
+        return torch.rand(1)
+
+    model, keys = polytrace.wrap(Net(lambda self, x, key: noise(key) + 0)), [make(), make()]
+    for key in keys * 3:
+        assert model(picture(), key) == noise(key)
+    assert "keyed by a tensor or a generator" in polytrace.explain(model)
 
 
 def test_a_memo_that_writes_once_in_a_followed_call():

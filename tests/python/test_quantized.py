@@ -1,5 +1,7 @@
 """Quantized weights are replayed whole."""
 
+import sys
+
 import bitsandbytes
 import gguf
 import pytest
@@ -61,6 +63,8 @@ KINDS = {
 def test_quantized_weights(kind, monkeypatch):
     # torchao offers dynamic FP8 only on some GPUs, though its code runs anywhere.
     monkeypatch.setattr(quantization.quant_api, "_check_hardware_support", lambda _: None)
+    # It looks for a package in each call, and pytest's own finder reads files.
+    monkeypatch.setattr(sys, "meta_path", [f for f in sys.meta_path if "pytest" not in repr(f)])
     pair = Pair(layers())
     pair.replays(torch.randn(2, 40, 256))
     pair.edit(KINDS[kind])

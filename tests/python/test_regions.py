@@ -157,6 +157,7 @@ def test_the_whole_is_replayed_again_once_the_hook_is_gone():
         lambda self: next(v for k, v in self.__dict__.items() if k.startswith("sett")).gain,
         lambda self: object.__getattribute__(self, "settings").gain,
         lambda self: super(Block, self).__getattribute__("settings").gain,
+        lambda self: super(Block, self).__dict__["settings"].gain,
         lambda self: copy.copy(self).settings.gain,
         lambda self: self.first.parents[0].settings.gain,
     ],
@@ -175,9 +176,26 @@ def test_what_a_region_does_not_read_may_change():
 
     def use(model):
         model.blocks[0].log.append(len(model.blocks[0].log))
+        model.blocks[0].last = (torch.ones(1),)
         return model(x)
 
     assert in_regions(pair, use) == 0
+    last = weakref.ref(pair.wrapped.blocks[0].last[0])
+    del pair.wrapped.blocks[0].last
+    assert last() is None
+
+
+def test_a_region_sees_an_attribute_that_it_found_absent_or_has_written():
+    def rest(self, x):
+        self.is_warm = True
+        return x * getattr(self, "gain", 1)
+
+    pair, use = Pair(Stack(Block(rest))), on(picture())
+    assert in_regions(pair, use, settling=6) == 0
+    pair.edit(lambda model: vars(model.blocks[0]).update(gain=2))
+    in_regions(pair, use)
+    pair.edit(lambda model: vars(model.blocks[0]).update(is_warm=False))
+    pair.compare(lambda model: (use(model), model.blocks[0].is_warm))
 
 
 def test_a_region_that_writes_to_its_module_is_not_replayed():

@@ -97,9 +97,9 @@ def test_a_size_that_follows_values_is_not_exported(tmp_path):
 
 def test_lumina_is_replayed_whole_at_each_prompt_length():
     model = diffusers.Lumina2Transformer2DModel(
-        sample_size=8, in_channels=4, hidden_size=24, num_layers=1, num_refiner_layers=1, num_attention_heads=3,
-        num_kv_heads=1, multiple_of=2, axes_dim_rope=(4, 2, 2), axes_lens=(32, 32, 32),
-        cap_feat_dim=8,
+        sample_size=8, in_channels=4, hidden_size=24, num_layers=1, num_refiner_layers=1,
+        num_attention_heads=3, num_kv_heads=1, multiple_of=2, axes_dim_rope=(4, 2, 2),
+        axes_lens=(32, 32, 32), cap_feat_dim=8,
     )  # fmt: skip
     pair = Pair(model)
     for length in (3, 6, 3):

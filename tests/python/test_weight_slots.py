@@ -101,6 +101,15 @@ def test_a_weight_that_is_known_by_another_way(rest):
         pair.replays(x, settling=2)
 
 
+def test_weights_in_a_dict_that_the_model_has_let_go_of_are_freed():
+    pair = Pair(Net(lambda self, x: x * self.adapter["gain"], adapter={"gain": torch.rand(1)}))
+    pair.replays(picture())
+    old = weakref.ref(pair.wrapped.adapter["gain"])
+    pair.edit(lambda model: setattr(model, "adapter", {"gain": torch.rand(1)}))
+    pair.replays(picture())
+    assert old() is None
+
+
 def test_a_weight_as_an_argument():
     pair, x = Pair(Net(lambda self, x, y: x * (y is self.gain), gain=torch.rand(1))), picture()
     for _ in range(2):
