@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, AutoencoderKLWan, FluxTransformer2DModel, UNet2DConditionModel
 
 
 def _seeded(architecture: Any, **config: Any) -> Any:
@@ -62,3 +62,13 @@ def sd_unet() -> Any:
 def sd_vae() -> Any:
     """The autoencoder of Stable Diffusion, at full width."""
     return autoencoder((128, 256, 512, 512), groups=32)
+
+
+def flux_blocks() -> Any:
+    """One double and one single block of FLUX.1, at full width."""
+    return _seeded(FluxTransformer2DModel, num_layers=1, num_single_layers=1)
+
+
+def wan_vae() -> Any:
+    """The causal 3-D autoencoder of Wan 2.1, at full width."""
+    return _seeded(AutoencoderKLWan)

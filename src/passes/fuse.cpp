@@ -12,15 +12,28 @@ bool fuse_norm_silu(Match& match, const Context& /*context*/) {
 
 bool fold_padding(Match& match, const Context& /*context*/) {
   const Node& conv = match.root();
-  auto sides = match.node("padded")["pad"].constant.toDimVector();
-  if (sides.size() > 4 || std::ranges::any_of(sides, [](int64_t side) { return side < 0; }))
+  const auto sides = match.node("padded")["pad"].constant.toDimVector();
+  std::vector<int64_t> padding = conv["padding"].constant.toIntVector();
+  const Argument* upsampled = conv.find("upsampled");
+  if (sides.size() > padding.size() ||
+      std::ranges::any_of(sides, [](int64_t side) { return side < 0; }) ||
+      (upsampled != nullptr && !is_empty(*upsampled))) {
     return false;
-  sides.resize(4);  // left, right, top, bottom
-  const auto own = conv["padding"].constant.toDimVector();
-  const std::vector padding{own[0] + sides[2], own[1] + sides[3], own[2] + sides[0],
-                            own[3] + sides[1]};
-  return is_empty(conv["upsampled"]) &&
-         match.replace_with(with(conv, {{"input", match["x"]}, {"padding", padding}}));
+  }
+  // The pairs of `pad` start from the last dimension.
+  for (size_t i = 0; i < sides.size(); ++i) padding[padding.size() - 1 - (i ^ 1)] += sides[i];
+  return match.replace_with(with(conv, {{"input", match["x"]}, {"padding", padding}}));
+}
+
+// A causal convolution is handed the last frames of the chunk before.
+bool fold_earlier_frames(Match& match, const Context& /*context*/) {
+  const Node& cat = match.node("joined");
+  const auto& parts = cat["tensors"].values;
+  const auto is_video = [&](ValueId id) { return match.program().values[id].rank() == 5; };
+  return parts.size() == 2 && std::ranges::all_of(parts, is_video) &&
+         (cat["dim"].is(2) || cat["dim"].is(-3)) &&
+         match.replace_with(with(match.root(), {{"earlier", Argument::of_value(parts[0])},
+                                                {"input", Argument::of_value(parts[1])}}));
 }
 
 // To 2n - 1, pixel i reads floor(i * n / (2n - 1)), which is i / 2. PyTorch computes that in
@@ -39,6 +52,8 @@ bool is_two_or_no_factor(const c10::IValue& argument) {
 bool fold_upsample(Match& match, const Context& /*context*/) {
   const auto& small = match.sizes(match["x"]);
   const auto& large = match.sizes(match["large"]);
+  const bool is_exact = match.node("large").op.operator_name().name.ends_with("exact2d");
+  if (is_exact && (large[2] != 2 * small[2] || large[3] != 2 * small[3])) return false;
   return is_empty(match.root()["upsampled"]) && doubles(small[2], large[2]) &&
          doubles(small[3], large[3]) &&
          std::ranges::all_of(match.node("large").arguments, is_two_or_no_factor,
@@ -116,6 +131,12 @@ Pattern convolution_of(Pattern input) {
   return op("polytrace::conv2d", {{"input", std::move(input)}, {"affine", kNone}});
 }
 
+Pattern video_convolution_of(Pattern input) {
+  return op("polytrace::conv3d", {{"input", std::move(input)}, {"earlier", kNone}});
+}
+
+Pattern padded() { return op("constant_pad_nd", {{"self", "x"}, {"value", 0}}).as("padded"); }
+
 Pattern unbiased_norm_of(Pattern input) {
   return op("polytrace::group_norm",
             {{"input", std::move(input)}, {"bias", kNone}, {"sample_bias", kNone}});
@@ -130,20 +151,23 @@ Rewrites fusing() {
       {"fuse_norm_silu",
        op("silu", {{"self", op("polytrace::group_norm", {{"silu", 0}}).as("norm")}}),
        fuse_norm_silu},
-      {"fold_padding",
-       convolution_of(op("constant_pad_nd", {{"self", "x"}, {"value", 0}}).as("padded")),
-       fold_padding},
+      {"fold_padding", convolution_of(padded()), fold_padding},
+      {"fold_padding", video_convolution_of(padded()), fold_padding},
+      {"fold_earlier_frames", video_convolution_of(op("cat").as("joined")), fold_earlier_frames},
       {"fold_upsample",
-       convolution_of(
-           op("upsample_nearest2d upsample_nearest2d.vec", {{"self", "x"}, {"input", "x"}})
-               .as("large")),
+       convolution_of(op("upsample_nearest2d upsample_nearest2d.vec _upsample_nearest_exact2d "
+                         "_upsample_nearest_exact2d.vec",
+                         {{"self", "x"}, {"input", "x"}})
+                          .as("large")),
        fold_upsample},
       {"fold_norm", convolution_of(unbiased_norm_of("x").as("norm")), fold_norm},
       {"fold_biases", unbiased_norm_of(op("polytrace::conv2d", {{"residual", kNone}}).as("conv")),
        fold_biases},
       {"fuse_additions",
-       sum_of(op("polytrace::conv2d polytrace::linear polytrace::all_gather_and_add").as("layer"),
-              "addend"),
+       sum_of(
+           op("polytrace::conv2d polytrace::conv3d polytrace::linear polytrace::all_gather_and_add")
+               .as("layer"),
+           "addend"),
        fuse_addition},
       {"fuse_add_layer_norm", op("polytrace::layer_norm", {{"input", sum_of("a", "b").as("sum")}}),
        fuse_add_layer_norm},

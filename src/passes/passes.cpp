@@ -13,7 +13,8 @@ constexpr std::string_view kFunctional = "make_functional";
 
 const std::vector<Rewrites>& stages() {
   static const auto* const all =
-      new std::vector{canonicalizing(), communicating(), recognizing(), fusing(), laying_out()};
+      new std::vector{canonicalizing(), communicating(),     recognizing(),
+                      fusing(),         joining_pointwise(), laying_out()};
   return *all;
 }
 

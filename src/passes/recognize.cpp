@@ -37,6 +37,27 @@ bool recognize_convolution(Match& match, const Context& context) {
                                                             {"padding", padding_of(match, conv)}}));
 }
 
+bool recognize_convolution_3d(Match& match, const Context& context) {
+  const Node& conv = match.root();
+  const auto three = [&](std::string_view name) {
+    auto values = conv[name].constant.toDimVector();
+    values.resize(3, values.back());
+    return std::vector(values.begin(), values.end());
+  };
+  if (match.sizes(conv["input"]).size() != 5 || match.sizes(conv["weight"]).size() != 5 ||
+      three("dilation") != std::vector<int64_t>(3, 1) ||
+      context.rounding_sensitive[conv.results[0].value()]) {
+    return false;
+  }
+  std::vector<int64_t> padding;
+  for (const int64_t side : three("padding")) padding.insert(padding.end(), 2, side);
+  return match.replace_with(make_node("polytrace::conv3d", {{"input", conv["input"]},
+                                                            {"weight", conv["weight"]},
+                                                            {"bias", conv["bias"]},
+                                                            {"stride", three("stride")},
+                                                            {"padding", padding}}));
+}
+
 // It has a matrix of weights, and a vector of biases if any.
 bool is_plain_layer(const Match& match, const Node& layer) {
   const auto& weight = match.sizes(layer["weight"]);
@@ -185,6 +206,10 @@ Rewrites recognizing() {
           "_convolution_mode",
           {{"groups", 1}, {"transposed", 0}}),
        recognize_convolution},
+      {"recognize_convolution",
+       op("conv3d convolution _convolution _convolution.deprecated",
+          {{"groups", 1}, {"transposed", 0}}),
+       recognize_convolution_3d},
       {"recognize_group_norm", op("group_norm native_group_norm"), recognize_group_norm},
       {"recognize_layer_norm", op("layer_norm native_layer_norm"), recognize_layer_norm},
       {"recognize_attention",

@@ -36,6 +36,7 @@ Rewrites canonicalizing();
 Rewrites communicating();
 Rewrites recognizing();
 Rewrites fusing();
+Rewrites joining_pointwise();
 Rewrites laying_out();
 
 // Turns `x += y` and `silu_(x)` on a private temporary into their pure forms, and counts them.

@@ -13,7 +13,9 @@ std::vector<bool> find_rounding_sensitive(const Program& program) {
       return !passes_on && !c10::isIntegralType(value.dtype, /*includeBool=*/true);
     });
     if (!is_harmless || node->is(kSteep)) {
-      for_each_value(node->arguments, mark);
+      // A view takes nothing but sizes from its other arguments.
+      for_each_value(std::span(node->arguments).first(node->is(kView) ? 1 : node->arguments.size()),
+                     mark);
     } else if (node->is(kSteepInDivisor)) {
       for_each_value(std::span(node->arguments).subspan(1), mark);
     }

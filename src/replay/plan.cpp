@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -25,6 +26,8 @@ constexpr std::chrono::milliseconds kTimeBetweenInterrupts{20};
 void dispatch(const Node& node, torch::jit::Stack& stack, trace::Interceptor* interceptor) {
   if (interceptor != nullptr) return interceptor->on_operation(node.op, stack);
   if (node.kernel == nullptr || !node.kernel->function.isValid()) return node.op.callBoxed(stack);
+  RECORD_FUNCTION(node.op.operator_name().name.c_str(),
+                  c10::ArrayRef<const c10::IValue>(stack.data(), stack.size()));
   // Its tensors all have the type that autocast, if any, has chosen.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   node.kernel->function.callBoxed(node.op, {}, &stack);

@@ -67,6 +67,39 @@ def conv2d(draw):
     yield BOTH, (x, weight), {"padding": [1] * 4, "upsampled": [2, 2]}
 
 
+def conv3d(draw):
+    for batch, channels, filters, *size in [
+        (1, 3, 4, 1, 1, 1),
+        (2, 5, 9, 4, 6, 7),
+        (1, 48, 24, 3, 17, 14),
+        (1, 200, 8, 2, 9, 9),
+    ]:
+        x, bias = draw(batch, channels, *size), draw(filters)
+        weight = draw(filters, channels, 3, 3, 3)
+        last = x.contiguous(memory_format=torch.channels_last_3d)
+        causal = {"padding": [1, 0, 1, 1, 1, 1], "earlier": last[:, :, -1:]}
+        yield "cpu", (last, weight, bias), {**causal, "residual": draw(batch, filters, *size)}
+        yield "cpu", (x, weight), {"padding": [2, 2, 1, 1, 1, 1]}
+        yield "cpu", (x.round(), weight.round()), {"padding": [2, 0, 1, 1, 1, 1]}
+        yield "cpu", (x, weight, bias, [2, 1, 2], [1, 1, 0, 2, 1, 2]), {}
+        yield "cpu", (x, weight[..., :1, :1], bias), {"padding": [2, 0, 0, 0, 0, 0]}
+        yield "cpu", (last, weight[:, :, :1], bias), {"padding": [0, 0, 1, 1, 1, 1]}
+    yield "cpu", (draw(1, 1, 3, 4, 4), draw(16, 1, 2, 1, 1)), {}
+
+
+def pointwise(draw):
+    for x in [*images(draw), *rows(draw)]:
+        row, column = draw(x.shape[-1]), draw(*x.shape[:-1], 1).abs() + 1
+        yield "cpu", ([x, column, row], "ab/#*c+S", [2.5]), {}
+        yield "cpu", ([row, x], "#a-bQ*Gb+T", [1.0]), {}
+        yield (
+            "cpu",
+            ([draw(*x.shape[::-1]).permute(*range(x.dim())[::-1]), x, draw()], "abc**", []),
+            {},
+        )
+    yield "cpu", ([draw(70, 1), draw(3, 1, 500)], "ab+", []), {}
+
+
 def group_norm(draw):
     for x in images(draw):
         batch, channels = x.shape[:2]
@@ -129,7 +162,18 @@ def kernel(name, *args, **kwargs):
 @every_type
 @pytest.mark.parametrize(
     "cases",
-    [conv2d, group_norm, group_norm_affine, layer_norm, add_layer_norm, linear, attention, geglu],
+    [
+        conv2d,
+        conv3d,
+        pointwise,
+        group_norm,
+        group_norm_affine,
+        layer_norm,
+        add_layer_norm,
+        linear,
+        attention,
+        geglu,
+    ],
 )
 def test_a_kernel_computes_its_reference(cases, draw, backend, dtype):
     for backends, args, kwargs in cases(draw):
@@ -143,6 +187,23 @@ def test_a_kernel_computes_its_reference(cases, draw, backend, dtype):
             assert a.dtype == dtype
             allowed = TOLERANCES[dtype] * max(b.abs().max().item(), 1)
             torch.testing.assert_close(a.double(), b, rtol=0, atol=allowed)
+
+
+def test_a_formula_treats_infinities_and_nan_as_eager_does():
+    x = torch.tensor([float("nan"), float("inf"), 0.0, -0.0, 1e30, -1e30, -200.0, 1e-30])
+    for formula in ("a#*S", "a#*T", "a#/Q"):
+        got, want = kernel("pointwise", [x], formula, [1.0]), ops.pointwise([x], formula, [1.0])
+        torch.testing.assert_close(got, want, equal_nan=True)
+    with pytest.raises(RuntimeError, match="no formula"):
+        ops.pointwise([x], "ab+", [])
+
+
+def test_kernels_show_in_the_profiler():
+    call = polytrace.wrap(torch.nn.Linear(8, 8))
+    call(torch.ones(2, 8))
+    with torch.profiler.profile() as profile:
+        call(torch.ones(2, 8))
+    assert "polytrace::linear" in {event.name for event in profile.events()}
 
 
 @every_backend

@@ -50,7 +50,12 @@ def _eager(subject: Subject) -> Runner:
 
 def _compiled(subject: Subject) -> Runner:
     model: Any = subject.twin()
-    compiled = torch.compile(model.to(memory_format=torch.channels_last), dynamic=False)
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for weight in model.parameters():
+        weight.data = weight.contiguous(
+            memory_format=layouts.get(weight.dim(), torch.contiguous_format)
+        )
+    compiled = torch.compile(model, dynamic=False)
     with torch._inductor.config.patch(freezing=True):
         compiled(*subject.inputs)
     return compiled

@@ -14,7 +14,7 @@ from bench.peers import PEERS, Subject, subject_of
 from bench.workloads import EntryPoint, Runner, Workload, Workloads
 from timing import format_seconds, interleaved_medians, seconds
 
-WARM_UP_CALLS = 2  # TorchScript optimizes on its second
+WARM_UP_CALLS = 3  # a model may set itself up in its first, and TorchScript optimizes on its second
 
 
 def machine_gflops() -> float:

@@ -19,6 +19,12 @@ bool fills_vectors(const ir::Program& program, const ir::Node& convolution) {
   return filters[0] * filters[1] >= kFewestPairs;
 }
 
+bool convolves_frames(const ir::Program& program, const ir::Node& convolution) {
+  const auto padding = convolution["padding"].constant.toDimVector();
+  return fills_vectors(program, convolution) &&
+         std::max(padding[0], padding[1]) < program[convolution["weight"]].sizes[2];
+}
+
 at::Tensor group_norm(const at::Tensor& input, int64_t groups,
                       const std::optional<at::Tensor>& weight,
                       const std::optional<at::Tensor>& shift, double eps, bool silu,
@@ -38,11 +44,13 @@ const ops::Backend& backend() {
                         ir::Kernel{"polytrace::all_gather_and_add"},
                         kernel("polytrace::attention", &operators::attention),
                         kernel("polytrace::conv2d", &operators::conv2d, fills_vectors),
+                        kernel("polytrace::conv3d", &operators::conv3d, convolves_frames),
                         kernel("polytrace::geglu", &operators::geglu),
                         kernel("polytrace::group_norm", &group_norm, has_no_biases),
                         kernel("polytrace::group_norm_affine", &operators::group_norm_affine),
                         kernel("polytrace::layer_norm", &operators::layer_norm),
-                        kernel("polytrace::linear", &operators::linear)});
+                        kernel("polytrace::linear", &operators::linear),
+                        kernel("polytrace::pointwise", &operators::pointwise)});
   return *instance;
 }
 

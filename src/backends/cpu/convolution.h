@@ -15,6 +15,15 @@ struct Axis {
   int64_t output = 1;
 };
 
+// A 3-D convolution is a 2-D one whose samples are the output's frames, and whose channels are
+// those of each frame under the kernel in turn. Frames of padding are left out.
+struct Time {
+  int64_t kernel = 1;
+  int64_t first_tap = 0;
+  int64_t taps = 1;
+  const float* const* frames = nullptr;  // [sample, tap], in the place of `input`
+};
+
 // See `conv2d` for the meaning. Optional operands are null.
 struct Convolution {
   int64_t batch = 1;
@@ -33,8 +42,15 @@ struct Convolution {
   int64_t sample_bias_stride = 0;
   const float* residual = nullptr;
   float* output = nullptr;
+  Time time;
 
   [[nodiscard]] int64_t taps() const { return y.kernel * x.kernel; }
+  [[nodiscard]] int64_t frame_channels() const { return channels / time.taps; }
+  [[nodiscard]] int64_t frame_floats() const { return y.source * x.source * frame_channels(); }
+  [[nodiscard]] const float* frame(int64_t sample, int64_t tap) const {
+    return time.frames != nullptr ? time.frames[sample * time.taps + tap]
+                                  : input + sample * frame_floats();
+  }
   [[nodiscard]] int64_t output_pixels() const { return batch * y.output * x.output; }
 };
 

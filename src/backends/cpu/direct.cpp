@@ -30,7 +30,8 @@ bool is_pointwise(const Convolution& conv) {
   const auto plain = [](const Axis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.output == axis.source;
   };
-  return plain(conv.y) && plain(conv.x) && !conv.upsampled && conv.affine == nullptr;
+  return plain(conv.y) && plain(conv.x) && !conv.upsampled && conv.affine == nullptr &&
+         conv.time.frames == nullptr;
 }
 
 // A pixel of the output.
@@ -69,24 +70,25 @@ void gather_patches(const Convolution& conv, const Place* listed, Range pixels, 
 }
 
 // The input pixel under one tap of a patch, or null in the padding.
-const float* pixel_under(const Convolution& conv, const Place& place, int64_t row, int64_t column) {
+const float* pixel_under(const Convolution& conv, const Place& place, int64_t moment, int64_t row,
+                         int64_t column) {
   const int64_t y = place.y * conv.y.stride - conv.y.padding + row;
   const int64_t x = place.x * conv.x.stride - conv.x.padding + column;
   if (y < 0 || y >= conv.y.image || x < 0 || x >= conv.x.image) return nullptr;
   const int halving = conv.upsampled ? 1 : 0;
-  const int64_t source_row = place.sample * conv.y.source + (y >> halving);
-  return conv.input + (source_row * conv.x.source + (x >> halving)) * conv.channels;
+  return conv.frame(place.sample, moment) +
+         ((y >> halving) * conv.x.source + (x >> halving)) * conv.frame_channels();
 }
 
 bool have_equal_patches(const Convolution& conv, const Place& one, const Place& other) {
   if (one.sample != other.sample) return false;
-  for (int64_t row = 0; row < conv.y.kernel; ++row) {
-    for (int64_t column = 0; column < conv.x.kernel; ++column) {
-      const void* a = pixel_under(conv, one, row, column);
-      const void* b = pixel_under(conv, other, row, column);
+  const size_t bytes = conv.frame_channels() * sizeof(float);
+  for (int64_t moment = 0; moment < conv.time.taps; ++moment) {
+    for (int64_t tap = 0; tap < conv.taps(); ++tap) {
+      const void* a = pixel_under(conv, one, moment, tap / conv.x.kernel, tap % conv.x.kernel);
+      const void* b = pixel_under(conv, other, moment, tap / conv.x.kernel, tap % conv.x.kernel);
       if (a == b) continue;
-      if (a == nullptr || b == nullptr || std::memcmp(a, b, conv.channels * sizeof(float)) != 0)
-        return false;
+      if (a == nullptr || b == nullptr || std::memcmp(a, b, bytes) != 0) return false;
     }
   }
   return true;

@@ -98,7 +98,35 @@ class Dense {
   const float* data_ = nullptr;
 };
 
-// `dim` is 0 for the height and 1 for the width.
+// The frames of a video, each dense and channels-last, wherever they lie.
+class Frames {
+ public:
+  explicit Frames(const at::Tensor& video) : strides_{video.stride(0), video.stride(2)} {
+    const int64_t channels = video.size(kChannels);
+    const auto has_stride = [&](int64_t dim, int64_t stride) {
+      return video.size(dim) == 1 || video.stride(dim) == stride;
+    };
+    if (!video.is_neg() && !video._is_zerotensor() && has_stride(kChannels, 1) &&
+        has_stride(4, channels) && has_stride(3, video.size(4) * channels)) {
+      data_ = video.const_data_ptr<float>();
+      return;
+    }
+    data_ = copy_.emplace(video, kChannels).data();
+    const at::DimVector strides = dense_strides(video.sizes(), kChannels);
+    strides_ = {strides[0], strides[2]};
+  }
+
+  [[nodiscard]] const float* at(int64_t sample, int64_t frame) const {
+    return data_ + sample * strides_[0] + frame * strides_[1];
+  }
+
+ private:
+  std::optional<Dense> copy_;
+  const float* data_;
+  std::array<int64_t, 2> strides_;
+};
+
+// `dim` counts from the first dimension after the channels.
 cpu::Axis describe_axis(const at::Tensor& input, const at::Tensor& weight, at::IntArrayRef stride,
                         at::IntArrayRef padding, at::IntArrayRef upsampled, int64_t dim) {
   cpu::Axis axis{.source = input.size(2 + dim),
@@ -219,6 +247,67 @@ at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight, const Optio
   conv.residual = residuals.data();
   conv.output = output.mutable_data_ptr<float>();
   cpu::convolve(conv, cpu::choose_algorithm(conv));
+  return output;
+}
+
+at::Tensor conv3d(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
+                  at::IntArrayRef stride, at::IntArrayRef padding, const OptionalTensor& earlier,
+                  const OptionalTensor& residual) {
+  const bool has_earlier = earlier.has_value() && earlier->defined();
+  const at::Tensor& start = has_earlier ? *earlier : input;
+  for (const at::Tensor* operand : {&input, &start, &weight})
+    check_operand(*operand, "an operand", 5);
+  TORCH_CHECK(input.dim() == 5 && weight.dim() == 5 && input.size(1) == weight.size(1) &&
+                  start.sizes().equals(
+                      {input.size(0), input.size(1), start.size(2), input.size(3), input.size(4)}),
+              "polytrace: cannot convolve frames of ", start.sizes(), " and ", input.sizes(),
+              " with a weight of ", weight.sizes());
+  const int64_t kernel = weight.size(2);
+  const int64_t first_own = has_earlier ? start.size(2) : 0;
+  const int64_t length = first_own + input.size(2);
+  TORCH_CHECK(stride.size() == 3 && padding.size() == 6 && stride[0] > 0 &&
+                  std::min(padding[0], padding[1]) >= 0 &&
+                  std::max(padding[0], padding[1]) < kernel &&
+                  padding[0] + length + padding[1] >= kernel,
+              "polytrace: conv3d takes 3 strides and 6 paddings, and a frame under each kernel");
+  const int64_t outputs = (padding[0] + length + padding[1] - kernel) / stride[0] + 1;
+  cpu::Convolution conv{.filters = weight.size(0),
+                        .y = describe_axis(input, weight, stride, padding, {}, 1),
+                        .x = describe_axis(input, weight, stride, padding, {}, 2)};
+  const std::array sizes{input.size(0), conv.filters, outputs, conv.y.output, conv.x.output};
+
+  const Frames own(input);
+  const Frames before = has_earlier ? Frames(start) : own;
+  const Dense weights(weight, 4);
+  const Dense biases(bias, "bias", {conv.filters}, 0);
+  const Dense residuals(residual, "residual", sizes, kChannels);
+  at::Tensor output = dense_empty(sizes, kChannels);
+  conv.weight = weights.data();
+  conv.bias = biases.data();
+
+  const auto taps_of = [&](int64_t frame) {
+    const int64_t corner = frame % outputs * stride[0] - padding[0];
+    return std::pair(std::max<int64_t>(-corner, 0), std::min(kernel, length - corner));
+  };
+  // A run of the output's frames that have the same taps outside the padding is one batch.
+  std::vector<const float*> frames;
+  for (int64_t first = 0, next = 0; first < sizes[0] * outputs; first = next) {
+    const auto taps = taps_of(first);
+    for (frames.clear(); next < sizes[0] * outputs && taps_of(next) == taps; ++next) {
+      for (int64_t tap = taps.first; tap < taps.second; ++tap) {
+        const int64_t frame = next % outputs * stride[0] - padding[0] + tap;
+        frames.push_back(frame < first_own ? before.at(next / outputs, frame)
+                                           : own.at(next / outputs, frame - first_own));
+      }
+    }
+    const int64_t offset = first * conv.y.output * conv.x.output * conv.filters;
+    conv.batch = next - first;
+    conv.time = {kernel, taps.first, taps.second - taps.first, frames.data()};
+    conv.channels = conv.time.taps * input.size(kChannels);
+    conv.residual = residuals.data() == nullptr ? nullptr : residuals.data() + offset;
+    conv.output = output.mutable_data_ptr<float>() + offset;
+    cpu::convolve(conv, cpu::choose_algorithm(conv));
+  }
   return output;
 }
 

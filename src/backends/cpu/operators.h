@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <string_view>
 
 namespace polytrace::cpu::operators {
 
@@ -21,6 +22,9 @@ at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight, const Optio
                   at::IntArrayRef stride, at::IntArrayRef padding, const OptionalTensor& affine,
                   bool silu, at::IntArrayRef upsampled, const OptionalTensor& sample_bias,
                   const OptionalTensor& residual);
+at::Tensor conv3d(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
+                  at::IntArrayRef stride, at::IntArrayRef padding, const OptionalTensor& earlier,
+                  const OptionalTensor& residual);
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
                   const OptionalTensor& residual);
 
@@ -28,6 +32,9 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const Optio
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      std::optional<double> scale, bool unfused);
 at::Tensor geglu(const at::Tensor& input);
+// The result is laid out like the first input that has its sizes.
+at::Tensor pointwise(at::TensorList inputs, std::string_view formula,
+                     at::ArrayRef<double> constants);
 
 at::Tensor layer_norm(const at::Tensor& input, const OptionalTensor& weight,
                       const OptionalTensor& bias, double eps);

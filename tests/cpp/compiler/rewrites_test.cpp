@@ -20,6 +20,7 @@ struct Case {
 
 std::vector<Case> cases() {
   const Tensor filters = at::randn({16, 16, 3, 3});
+  const Tensor volume = at::randn({16, 16, 3, 3, 3});
   const Tensor matrix = at::randn({16, 16});
   const Tensor row = at::randn({16});
   const auto conv = [=](const Tensor& x) { return at::conv2d(x, filters, row, 1, 1); };
@@ -83,6 +84,16 @@ std::vector<Case> cases() {
          return at::gelu(halves[1]) * halves[0];
        },
        "geglu"},
+      {"fold_earlier_frames",
+       [=](const Tensor& x) {
+         const Tensor frame = x.unsqueeze(2);
+         const Tensor video = at::cat({frame.sin(), frame}, 2);
+         return at::conv3d(at::pad(video, {1, 1, 0, 2, 1, 0}), volume, row) + frame;
+       },
+       "unsqueeze sin conv3d", "unsqueeze sin cat constant_pad_nd conv3d add"},
+      {"join_pointwise",
+       [=](const Tensor& x) { return at::gelu((at::rsub(x, 1) * row).square() + x, "tanh") / 3; },
+       "pointwise", "rsub mul square add gelu div"},
       {"reshape_for_view", [](const Tensor& x) { return x.sin().view({-1}).cos(); },
        "sin reshape cos"},
       {"keep_rows_dense",
