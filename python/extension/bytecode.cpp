@@ -49,6 +49,7 @@ std::vector<Instruction> instructions_with_names(PyCodeObject* code) {
     if (opcode == LOAD_ATTR || opcode == LOAD_METHOD) add(0, Use::Attribute, false);
 #else
     if (opcode == LOAD_ATTR) add(1, Use::Attribute, false);
+    if (opcode == LOAD_SUPER_ATTR) add(2, Use::Attribute, false);
 #endif
     argument = 0;
   }

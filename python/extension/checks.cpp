@@ -344,7 +344,8 @@ void Checks::restore(bool handler_ran) {
     if (change_in(empty) && is_ours(container)) set_items(container, {});
   }
   for (Dict& dict : std::vector(dicts_)) {
-    if (!change_in(dict) || !is_ours(dict.dict)) continue;
+    // PyTorch imports some of its code when it first runs without data.
+    if (dict.dict == PyImport_GetModuleDict() || !change_in(dict) || !is_ours(dict.dict)) continue;
     std::vector<py::object> items = items_in(dict.items);
     for (size_t i = 0; i < items.size(); i += 2) {
       if (items[i + 1]) continue;

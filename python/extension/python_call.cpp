@@ -279,6 +279,7 @@ class PythonCall final : public runtime::Call {
       failure = {Reason::ChangesState, change->text(), snapshot_->line_changing(*change)};
       snapshot_->checks.restore(handler_ran_);
       snapshot_->slots.restore(inputs().weights);
+      failure->is_setup = snapshot_->checks.has_been_filled_in();
     }
     if (failure) throw Refused(*failure);
     return take_apart(repeated.ptr(), arguments, *snapshot_, nullptr);

@@ -3,7 +3,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include <array>
-#include <bit>
 #include <utility>
 
 #include "torch_objects.h"
@@ -63,6 +62,12 @@ bool (*model_is_running)() = nullptr;
 PyMethodDef* linspace = nullptr;
 PyCFunction plain_linspace = nullptr;
 
+// A method's definition has one type of pointer for every way of calling.
+template <class Function>
+Function as_function(auto* pointer) {
+  return reinterpret_cast<Function>(reinterpret_cast<void (*)()>(pointer));
+}
+
 PyObject* call_class(PyObject* type, PyObject* const* given, size_t count, PyObject* names) {
   py::object result;
   without_throwing([&] {
@@ -85,7 +90,7 @@ PyObject* on_builtin(PyObject* self, PyObject* const* given, size_t count, PyObj
 
 // Its schema has a plain `int` for the count, so the symbolic one goes round it.
 PyObject* on_linspace(PyObject* self, PyObject* args, PyObject* kwargs) {
-  const auto plain = std::bit_cast<PyCFunctionWithKeywords>(plain_linspace);
+  const auto plain = as_function<PyCFunctionWithKeywords>(plain_linspace);
   const bool is_positional = PyTuple_GET_SIZE(args) == 3;
   PyObject* const steps = is_positional       ? PyTuple_GET_ITEM(args, 2)
                           : kwargs != nullptr ? PyDict_GetItemString(kwargs, "steps")
@@ -125,7 +130,7 @@ void install(bool (*is_model_running)()) {
   const py::object function =
       py::module_::import("torch._C").attr("_VariableFunctions").attr("linspace");
   linspace = reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml;
-  plain_linspace = std::exchange(linspace->ml_meth, std::bit_cast<PyCFunction>(&on_linspace));
+  plain_linspace = std::exchange(linspace->ml_meth, as_function<PyCFunction>(&on_linspace));
 }
 
 void remove() {

@@ -23,11 +23,8 @@ Shape constant_shape(const Metadata& metadata) {
 // PyTorch's own tools run such an operator on tensors without data. One in C++ is registered under
 // the same key if it names none, and may read a data pointer.
 bool is_composed_in_python(const c10::OperatorHandle& op) {
-  constexpr auto kKey = c10::DispatchKey::CompositeImplicitAutograd;
-  return op.hasKernelForDispatchKey(kKey) &&
-         !op.getComputedKernelForDispatchKey(c10::DispatchKey::Meta)
-              .kernelFunction()
-              .isValidUnboxed();
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         op.dumpState().find("unboxed") == std::string::npos;
 }
 
 // A meta kernel has no values to look at, so if one gives the real sizes they depend on none.
