@@ -13,6 +13,7 @@ namespace polytrace {
 enum class Precision : uint8_t {
   Full,  // the model's own types
   Fp8,   // replays round the operands of linear layers to 8-bit floats
+  Int8,  // or to 8-bit integers
 };
 
 struct Options {

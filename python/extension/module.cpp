@@ -46,16 +46,18 @@ PYBIND11_MODULE(_C, module) {
                        std::vector<std::string> parameters, bool confirm, bool strict, bool verify,
                        bool exact, std::optional<std::string> cache_dir, bool fast_cuda,
                        const std::string& precision) {
-             return std::make_unique<Engine>(
-                 std::move(target), std::move(name), std::move(source), std::move(parameters),
-                 Options{confirm,
-                         strict,
-                         verify,
-                         exact,
-                         std::move(cache_dir),
-                         {},
-                         fast_cuda,
-                         precision == "fp8" ? Precision::Fp8 : Precision::Full});
+             return std::make_unique<Engine>(std::move(target), std::move(name), std::move(source),
+                                             std::move(parameters),
+                                             Options{confirm,
+                                                     strict,
+                                                     verify,
+                                                     exact,
+                                                     std::move(cache_dir),
+                                                     {},
+                                                     fast_cuda,
+                                                     precision == "fp8"    ? Precision::Fp8
+                                                     : precision == "int8" ? Precision::Int8
+                                                                           : Precision::Full});
            }),
            py::arg("target"), py::arg("name"), py::arg("source"), py::arg("parameters"),
            py::arg("confirm"), py::arg("strict"), py::arg("verify"), py::arg("exact"),

@@ -11,7 +11,8 @@ from . import _compatibility  # noqa: F401  must come before the extension is lo
 # isort: split
 from . import _C
 from ._C import FallbackError, VerificationError
-from ._parts import Installation, installations_in, is_function, parts_of, wrappers_in
+from ._parts import Installation, installations_in, is_function, parts_of
+from ._report import Stats, explain, stats
 from ._sharding import shard
 from ._torchscript import CheckReport, check, export, warm
 from ._weights import load_weights
@@ -36,26 +37,6 @@ __all__ = [
 _Model = TypeVar("_Model")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Stats:
-    """What became of a model's calls. Each counts as exactly one of the first five."""
-
-    replays: int
-    """Ran a graph, and none of the model's Python."""
-    confirmations: int
-    """Ran the model, and found that a known graph fits or that the model was setting itself up."""
-    recordings: int
-    """Ran the model, and learned a new specialization."""
-    fallbacks: int
-    """Ran the model, and kept nothing."""
-    partial: int = 0
-    """Ran the model, while some of its submodules were replayed."""
-    graphs: int
-    """Distinct graphs held."""
-    disk_hits: int
-    """Specializations taken from the disk cache."""
-
-
 def wrap(
     model: _Model,
     *,
@@ -65,7 +46,7 @@ def wrap(
     exact: bool | None = None,
     cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
     fast_cuda: bool | None = None,
-    precision: Literal["full", "fp8"] | None = None,
+    precision: Literal["full", "fp8", "int8"] | None = None,
 ) -> _Model:
     """Makes a module or a pipeline replay its calls, in place, and returns it.
 
@@ -81,7 +62,7 @@ def wrap(
         cache_dir: The disk cache's folder, or False for none. The default is
             `POLYTRACE_CACHE_DIR`, or else the XDG cache folder.
         fast_cuda: On CUDA tensors, use polytrace's own kernels and CUDA graphs.
-        precision: With "fp8", replays round the operands of linear layers to 8-bit floats. A
+        precision: With "fp8" or "int8", replays round the operands of linear layers to 8 bits. A
             pipeline's text and image encoders are left out.
     """
     offered = {"confirm": confirm, "strict": strict, "verify": verify, "exact": exact}
@@ -123,7 +104,7 @@ def wrap(
 
 
 def _applies(option: str, part: torch.nn.Module, model: Any) -> bool:
-    """A pipeline's encoders run once for each image, so FP8 would cost them only accuracy."""
+    """A pipeline's encoders run once for each image, so 8 bits would cost them only accuracy."""
     if option != "precision" or part is model:
         return True
     prefixes = ("text_encoder", "image_encoder")
@@ -149,37 +130,3 @@ def unwrap(model: _Model) -> _Model:
         for installation in list(installations_in(model)):
             installation.remove()
     return model
-
-
-def _engines_in(model: object) -> list[_C.Engine]:
-    return [wrapper.engine for wrapper in wrappers_in(model) if wrapper.engine is not None]
-
-
-def stats(model: object) -> Stats:
-    """The counts of the model's calls, summed over its wrapped parts."""
-    engines = _engines_in(model)
-    counts = [engine.counts() for engine in engines]
-    replays, confirmations, recordings, fallbacks, partial, disk_hits = (
-        sum(count[i] for count in counts) for i in range(6)
-    )
-    return Stats(
-        replays=replays,
-        confirmations=confirmations,
-        recordings=recordings,
-        fallbacks=fallbacks,
-        partial=partial,
-        graphs=len({graph for engine in engines for graph in engine.graphs()}),
-        disk_hits=disk_hits,
-    )
-
-
-def explain(model: object, *, plans: bool = False) -> str:
-    """Each specialization with its guards and hits, and why calls were recorded or fell back.
-
-    With `plans`, also the operations that a replay of each specialization's latest call runs.
-    """
-    engines = _engines_in(model)
-    if not engines:
-        return "POLYTRACE_DISABLE is set\n" if _C.is_disabled() else "The model is not wrapped\n"
-    called = [engine for engine in engines if any(engine.counts())]
-    return "".join(engine.explain(bool(plans)) for engine in called or engines)

@@ -23,8 +23,8 @@ class Options:
     precision: str = "full"
 
     def __post_init__(self) -> None:
-        if self.precision not in ("full", "fp8"):
-            raise ValueError(f'precision must be "full" or "fp8", not {self.precision!r}')
+        if self.precision not in ("full", "fp8", "int8"):
+            raise ValueError(f'precision must be "full", "fp8" or "int8", not {self.precision!r}')
         if self.exact and self.precision != "full":
             raise ValueError("exact=True keeps every bit of eager's result, which FP8 cannot")
 

@@ -11,7 +11,7 @@ namespace {
 
 // Relative to the largest finite magnitude in eager's tensor.
 double tolerance_for(const at::Tensor& tensor, const Options& options) {
-  if (options.precision == Precision::Fp8) return 0.25;
+  if (options.precision != Precision::Full) return 0.25;
   // cuDNN rounds float32 to TF32 by default, and its choice of algorithm depends on the layout.
   return tensor.element_size() < 4 || (options.fast_cuda && tensor.is_cuda()) ? 2e-2 : 1e-4;
 }
