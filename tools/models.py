@@ -3,7 +3,13 @@
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, AutoencoderKLWan, FluxTransformer2DModel, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    AutoencoderKLWan,
+    FluxTransformer2DModel,
+    UNet2DConditionModel,
+    WanTransformer3DModel,
+)
 
 
 def _seeded(architecture: Any, **config: Any) -> Any:
@@ -69,6 +75,11 @@ def flux_blocks() -> Any:
     return _seeded(FluxTransformer2DModel, num_layers=1, num_single_layers=1)
 
 
-def wan_vae() -> Any:
-    """The causal 3-D autoencoder of Wan 2.1, at full width."""
-    return _seeded(AutoencoderKLWan)
+def wan_blocks() -> Any:
+    """Two blocks of Wan 2.1 1.3B, at full width."""
+    return _seeded(WanTransformer3DModel, num_attention_heads=12, ffn_dim=8960, num_layers=2)
+
+
+def wan_vae(**config: Any) -> Any:
+    """The causal 3-D autoencoder of Wan 2.1, at full width by default."""
+    return _seeded(AutoencoderKLWan, **config)

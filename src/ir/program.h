@@ -103,6 +103,7 @@ struct Kernel {
   std::string_view op;
   c10::KernelFunction function;  // if it has none, the operator's own is the backend's
   bool (*supports)(const Program&, const Node&) = nullptr;  // null for any arguments
+  std::string_view any_type;  // the argument whose type `supports` alone judges
   std::string_view backend;
 };
 

@@ -25,8 +25,9 @@ constexpr auto kTable = std::to_array<Row>({
     {kPlain | kFused, kBarrier,
      "polytrace::add_layer_norm polytrace::attention polytrace::conv2d polytrace::fp8_linear "
      "polytrace::geglu polytrace::group_norm polytrace::group_norm_affine polytrace::layer_norm "
-     "polytrace::linear polytrace::all_gather_and_add polytrace::conv3d polytrace::pointwise"},
-    {kPlain, kBarrier, "polytrace::dense_rows"},
+     "polytrace::linear polytrace::all_gather_and_add polytrace::conv3d polytrace::pointwise "
+     "polytrace::rms_norm polytrace::rotary"},
+    {kPlain, kBarrier, "polytrace::dense_rows polytrace::autocast"},
     {kCommunicates | kIgnoresLayout | kElementwise, kBarrier | kCapturable,
      "polytrace::all_gather polytrace::all_gather_and_add polytrace::compare_ranks"},
     // These reinterpret memory. `as_strided` may also read beyond what a capture copies in.

@@ -1,20 +1,15 @@
-// Attention without a mask over [batch, heads, length, width], and what PyTorch's own needs.
+// Attention over [batch, heads, length, width], and what PyTorch's own needs.
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
+
+#include "ops/references.h"
 
 namespace polytrace::ops {
 namespace {
 
-// PyTorch's fused and unfused kernels differ where a score is not finite.
-at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     std::optional<double> scale, bool unfused) {
-  if (unfused) {
-    return std::get<0>(
-        at::_scaled_dot_product_attention_math(query, key, value, {}, 0, false, {}, scale));
-  }
-  return at::scaled_dot_product_attention(query, key, value, {}, 0, false, scale);
-}
+at::Tensor joined(at::TensorList parts) { return parts.size() == 1 ? parts[0] : at::cat(parts, 2); }
 
 at::Tensor dense_rows(const at::Tensor& tensor) {
   return tensor.stride(-1) == 1 ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
@@ -22,10 +17,26 @@ at::Tensor dense_rows(const at::Tensor& tensor) {
 
 }  // namespace
 
+// Each list is joined along the length. Several heads of queries may share one of keys and values.
+// PyTorch's fused and unfused kernels differ where a score is not finite.
+at::Tensor attention(at::TensorList queries, at::TensorList keys, at::TensorList values,
+                     std::optional<double> scale, bool unfused,
+                     const std::optional<at::Tensor>& mask, bool causal) {
+  const at::Tensor query = joined(queries);
+  const at::Tensor key = joined(keys);
+  const bool shares = key.size(1) != query.size(1);
+  if (!unfused) {
+    return at::scaled_dot_product_attention(query, key, joined(values), mask, 0, causal, scale,
+                                            shares);
+  }
+  return std::get<0>(at::_scaled_dot_product_attention_math(query, key, joined(values), mask, 0,
+                                                            causal, {}, scale, shares));
+}
+
 TORCH_LIBRARY_FRAGMENT(polytrace, library) {
   library.def(
-      "attention(Tensor query, Tensor key, Tensor value, float? scale=None, "
-      "bool unfused=False) -> Tensor",
+      "attention(Tensor[] queries, Tensor[] keys, Tensor[] values, float? scale=None, "
+      "bool unfused=False, Tensor? mask=None, bool causal=False) -> Tensor",
       &attention);
   library.def("dense_rows(Tensor(a) tensor) -> Tensor(a)", &dense_rows);
 }

@@ -1,32 +1,45 @@
 #include "ops/backend.h"
 
-namespace polytrace::ops {
+#include "ops/element_of.h"
 
-Backend::Backend(std::string_view name, std::vector<c10::ScalarType> types,
-                 int64_t rows_to_repay_joining, std::vector<ir::Kernel> kernels)
+namespace polytrace::ops {
+namespace {
+
+bool has_data(const ir::Value& value) { return !value.is_lazy() && value.element_count() > 0; }
+
+}  // namespace
+
+Backend::Backend(std::string_view name, bool mixes_types, int64_t rows_to_repay_joining,
+                 std::vector<ir::Kernel> kernels)
     : rows_to_repay_joining(rows_to_repay_joining),
-      types_(std::move(types)),
+      mixes_types_(mixes_types),
       kernels_(std::move(kernels)) {
   for (ir::Kernel& kernel : kernels_) kernel.backend = name;
 }
 
-bool Backend::takes(const ir::Program& program, const ir::Node& node) const {
-  const ir::Value& result = program[node.results[0]];
-  const auto is_alike = [&](ir::ValueId id) {
-    const ir::Value& value = program.values[id];
-    return value.dtype == result.dtype && value.device == result.device && !value.is_lazy() &&
-           value.element_count() > 0;
-  };
-  return std::ranges::count(types_, result.dtype) != 0 &&
-         ir::all_values(node.arguments, is_alike) &&
-         ir::all_values({node.results.data(), 1}, is_alike);
+bool Backend::takes(const ir::Program& program, const ir::Node& node) {
+  return ir::all_values({node.results.data(), 1}, [&](ir::ValueId id) {
+    return is_computed(program.values[id].dtype) && has_data(program.values[id]);
+  });
 }
 
 const ir::Kernel* Backend::kernel_for(const ir::Program& program, const ir::Node& node) const {
   const auto kernel = std::ranges::find(kernels_, node.op.operator_name().name, &ir::Kernel::op);
-  const bool supports = kernel != kernels_.end() && takes(program, node) &&
-                        (kernel->supports == nullptr || kernel->supports(program, node));
-  return supports ? &*kernel : nullptr;
+  if (kernel == kernels_.end() || !takes(program, node)) return nullptr;
+  const ir::Value& result = program[node.results[0]];
+  const bool names_type = node.find("dtype") != nullptr;
+  const ir::Argument* any_type = node.find(kernel->any_type);
+  for (const ir::Argument& argument : node.arguments) {
+    const bool may_differ = names_type || (mixes_types_ && &argument != node.arguments.data());
+    const auto fits = [&](ir::ValueId id) {
+      const ir::Value& value = program.values[id];
+      return value.device == result.device && has_data(value) &&
+             (&argument == any_type || value.dtype == result.dtype ||
+              (may_differ && is_computed(value.dtype)));
+    };
+    if (!ir::all_values({&argument, 1}, fits)) return nullptr;
+  }
+  return kernel->supports == nullptr || kernel->supports(program, node) ? &*kernel : nullptr;
 }
 
 }  // namespace polytrace::ops

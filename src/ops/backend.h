@@ -13,11 +13,11 @@ namespace polytrace::ops {
 
 class Backend {
  public:
-  Backend(std::string_view name, std::vector<c10::ScalarType> types, int64_t rows_to_repay_joining,
+  Backend(std::string_view name, bool mixes_types, int64_t rows_to_repay_joining,
           std::vector<ir::Kernel> kernels);
 
-  // Whether the node's tensors have one of its types and one device in common, and are not empty.
-  bool takes(const ir::Program& program, const ir::Node& node) const;
+  // Whether backends make such a result as the node's: floats of 32 or 16 bits, and not empty.
+  static bool takes(const ir::Program& program, const ir::Node& node);
   // Null unless it supports the node.
   const ir::Kernel* kernel_for(const ir::Program& program, const ir::Node& node) const;
 
@@ -25,14 +25,17 @@ class Backend {
   const int64_t rows_to_repay_joining;
 
  private:
-  std::vector<c10::ScalarType> types_;
+  // Without a `dtype`, an operator's result has its first argument's type. This is whether its
+  // other arguments may have other types then.
+  bool mixes_types_;
   std::vector<ir::Kernel> kernels_;
 };
 
 template <class Function>
 ir::Kernel kernel(std::string_view op, Function* function,
-                  decltype(ir::Kernel::supports) supports = nullptr) {
-  return {op, c10::KernelFunction::makeFromUnboxedRuntimeFunction(function), supports, {}};
+                  decltype(ir::Kernel::supports) supports = nullptr,
+                  std::string_view any_type = {}) {
+  return {op, c10::KernelFunction::makeFromUnboxedRuntimeFunction(function), supports, any_type};
 }
 
 }  // namespace polytrace::ops

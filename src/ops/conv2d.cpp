@@ -19,7 +19,7 @@ at::Tensor conv2d(const at::Tensor& input, const at::Tensor& weight,
   if (affine) {
     const at::Tensor map = affine->unsqueeze(-1).unsqueeze(-1);
     x = x.mul(map.select(1, 0)).add(map.select(1, 1));
-    if (silu) x = at::silu(x);
+    x = (silu ? at::silu(x) : x).to(input.dtype());
   }
   for (int64_t axis = 0; axis < std::ssize(upsampled); ++axis)
     x = x.repeat_interleave(2, 2 + axis).narrow(2 + axis, 0, upsampled[axis]);

@@ -4,8 +4,9 @@
 #include <ATen/ops/conv3d.h>
 #include <torch/library.h>
 
+#include "ops/references.h"
+
 namespace polytrace::ops {
-namespace {
 
 // `earlier` are frames that come before the input's. `padding` is before, after, top, bottom, left
 // and right. `residual` has the result's sizes.
@@ -19,8 +20,6 @@ at::Tensor conv3d(const at::Tensor& input, const at::Tensor& weight,
   const at::Tensor product = at::conv3d(padded, weight, bias, stride);
   return residual ? product.add(*residual) : product;
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(polytrace, library) {
   library.def(

@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "log/log.h"
-#include "ops/fp8_scale.h"
+#include "ops/row_scales.h"
 
 namespace polytrace::ops {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 std::pair<at::Tensor, at::Tensor> quantize_in_aten(const at::Tensor& matrix) {
   const at::Tensor wide = matrix.contiguous().to(at::kFloat);
   const at::Tensor scales =
-      wide.abs().amax(1, /*keepdim=*/true).clamp_min(kLeastMagnitude).mul(kScalePerMagnitude);
+      wide.abs().amax(1, /*keepdim=*/true).clamp_min(kLeastMagnitude).mul(kFp8Scale);
   return {wide.div(scales).to(at::kFloat8_e4m3fn), scales};
 }
 

@@ -21,8 +21,10 @@ at::Tensor group_norm(const at::Tensor& input, int64_t groups,
 // [batch, 2, channels]: the scales, then the shifts.
 at::Tensor group_norm_affine(const at::Tensor& input, int64_t groups,
                              const std::optional<at::Tensor>& weight,
-                             const std::optional<at::Tensor>& shift, double eps) {
-  const at::Tensor rows = input.reshape({input.size(0), groups, -1});
+                             const std::optional<at::Tensor>& shift, double eps,
+                             std::optional<at::ScalarType> dtype) {
+  const at::Tensor rows =
+      input.to(dtype.value_or(input.scalar_type())).reshape({input.size(0), groups, -1});
   const auto by_channel = [&](const at::Tensor& by_group) {
     return by_group.repeat_interleave(input.size(1) / groups, 1);
   };
@@ -41,7 +43,7 @@ TORCH_LIBRARY_FRAGMENT(polytrace, library) {
       &group_norm);
   library.def(
       "group_norm_affine(Tensor input, int groups, Tensor? weight=None, Tensor? shift=None, "
-      "float eps=1e-05) -> Tensor",
+      "float eps=1e-05, ScalarType? dtype=None) -> Tensor",
       &group_norm_affine);
 }
 

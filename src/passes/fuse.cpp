@@ -67,8 +67,10 @@ bool fold_norm(Match& match, const Context& /*context*/) {
   Metadata map = match.program()[match["norm"]];
   map.strides = {2 * map.sizes[1], map.sizes[1], 1};
   map.sizes = {map.sizes[0], 2, map.sizes[1]};
+  const bool is_narrow = std::exchange(map.dtype, at::kFloat) != at::kFloat;
   Node statistics = make_node("polytrace::group_norm_affine", {});
-  std::copy_n(norm.arguments.begin(), statistics.arguments.size(), statistics.arguments.begin());
+  std::copy_n(norm.arguments.begin(), statistics.index_of("dtype"), statistics.arguments.begin());
+  if (is_narrow) statistics = with(statistics, {{"dtype", at::kFloat}});
   return match.replace_with(with(
       match.root(),
       {{"input", norm["input"]}, {"affine", match.add(statistics, map)}, {"silu", norm["silu"]}}));
@@ -97,6 +99,7 @@ bool fuse_addition(Match& match, const Context& /*context*/) {
                                                  addend == c10::DimVector{1, sum[1], 1, 1});
   // A vector is added along the last dimension, which is a linear layer's channels.
   const bool is_bias = layer.find("stride") == nullptr && addend == c10::DimVector{sum.back()};
+  if (match.program()[match["addend"]].dtype != match.program()[match["layer"]].dtype) return false;
   return (addend == sum && put_in("residual")) || (is_per_sample && put_in("sample_bias")) ||
          (is_bias && put_in("bias"));
 }
@@ -105,6 +108,7 @@ bool fuse_addition(Match& match, const Context& /*context*/) {
 bool fuse_add_layer_norm(Match& match, const Context& /*context*/) {
   const Node& norm = match.root();
   return match.sizes(match["a"]) == match.sizes(match["b"]) &&
+         match.program()[match["a"]].dtype == match.program()[match["b"]].dtype &&
          match.replace_with(make_node("polytrace::add_layer_norm", {{"input", match["a"]},
                                                                     {"residual", match["b"]},
                                                                     {"weight", norm["weight"]},
@@ -155,10 +159,7 @@ Rewrites fusing() {
       {"fold_padding", video_convolution_of(padded()), fold_padding},
       {"fold_earlier_frames", video_convolution_of(op("cat").as("joined")), fold_earlier_frames},
       {"fold_upsample",
-       convolution_of(op("upsample_nearest2d upsample_nearest2d.vec _upsample_nearest_exact2d "
-                         "_upsample_nearest_exact2d.vec",
-                         {{"self", "x"}, {"input", "x"}})
-                          .as("large")),
+       convolution_of(op(kNearestUpsamplings, {{"self", "x"}, {"input", "x"}}).as("large")),
        fold_upsample},
       {"fold_norm", convolution_of(unbiased_norm_of("x").as("norm")), fold_norm},
       {"fold_biases", unbiased_norm_of(op("polytrace::conv2d", {{"residual", kNone}}).as("conv")),

@@ -1,4 +1,5 @@
 // Joins what pointwise operations the fused operators have left into runs of one sweep each.
+#include "ops/element_of.h"
 #include "ops/formula.h"
 #include "passes/rewrite.h"
 
@@ -7,10 +8,13 @@ namespace {
 
 namespace formula = ops::formula;
 
-constexpr std::string_view kPointwise =
-    "add.Tensor add.Scalar sub.Tensor sub.Scalar mul.Tensor mul.Scalar multiply.Tensor div.Tensor "
-    "div.Scalar rsub.Scalar neg silu gelu square pow.Tensor_Scalar polytrace::pointwise";
-constexpr size_t kLongestFormula = 32;
+Pattern pointwise_operation() {
+  return op(std::string(kCasts) +
+            " sigmoid relu "
+            "add.Tensor add.Scalar sub.Tensor sub.Scalar mul.Tensor mul.Scalar multiply.Tensor "
+            "div.Tensor "
+            "div.Scalar rsub.Scalar neg silu gelu square pow.Tensor_Scalar polytrace::pointwise");
+}
 
 struct Step {
   char code;
@@ -32,9 +36,13 @@ Steps decode(const Node& run) {
 }
 
 // Empty for a form that no formula has.
-Steps steps_of(const Node& node) {
+Steps steps_of(const Program& program, const Node& node) {
   const std::string_view name = node.op.operator_name().name;
   if (name == "polytrace::pointwise") return node.kernel != nullptr ? decode(node) : Steps();
+  const auto is_computed = [&](ValueId id) { return ops::is_computed(program.values[id].dtype); };
+  if (!all_values(node.arguments, is_computed) || !ops::Backend::takes(program, node)) return {};
+  if (is_cast(program, node)) return {{formula::kFirstInput, node.arguments[0].value()}};
+  if (node.is(kNeverFails)) return {};  // a copy to another device
   Steps operands;
   for (const Argument& argument :
        std::span(node.arguments).first(std::min<size_t>(node.arguments.size(), 2))) {
@@ -47,6 +55,8 @@ Steps steps_of(const Node& node) {
   const Step x = operands[0];
   if (name == "aten::neg") return {x, {formula::kConstant, kNoValue, -1}, {'*'}};
   if (name == "aten::silu") return {x, {formula::kSilu}};
+  if (name == "aten::sigmoid") return {x, {formula::kSigmoid}};
+  if (name == "aten::relu") return {x, {formula::kRelu}};
   if (name == "aten::gelu")
     return {x,
             {node["approximate"].constant.toStringRef() == "none" ? formula::kGelu
@@ -63,62 +73,118 @@ Steps steps_of(const Node& node) {
                                  : '*'}};
 }
 
-std::optional<Node> encode(const Steps& steps) {
+struct Formula {
   Argument inputs{Argument::Kind::ValueList};
   std::string text;
   std::vector<double> constants;
+};
+
+// `formula` may come with its first inputs.
+std::optional<Formula> encode(const Steps& steps, Formula formula = {}) {
+  auto& inputs = formula.inputs.values;
   for (const Step& step : steps) {
-    const auto index = std::ranges::find(inputs.values, step.input) - inputs.values.begin();
-    if (step.input != kNoValue && index == std::ssize(inputs.values))
-      inputs.values.push_back(step.input);
-    if (step.code == formula::kConstant) constants.push_back(step.constant);
-    text += step.input == kNoValue ? step.code : static_cast<char>(formula::kFirstInput + index);
+    const auto index = std::ranges::find(inputs, step.input) - inputs.begin();
+    if (step.input != kNoValue && index == std::ssize(inputs)) inputs.push_back(step.input);
+    if (step.code == formula::kConstant) formula.constants.push_back(step.constant);
+    formula.text +=
+        step.input == kNoValue ? step.code : static_cast<char>(formula::kFirstInput + index);
   }
-  if (text.size() > kLongestFormula ||
-      !formula::is_valid(text, inputs.values.size(), constants.size()))
-    return std::nullopt;
-  return make_node("polytrace::pointwise",
-                   {{"inputs", inputs}, {"formula", text}, {"constants", constants}});
+  if (!formula::is_valid(formula.text, inputs.size(), formula.constants.size())) return {};
+  return formula;
 }
 
-// Arithmetic gives eager's bits, and the activations only its digits.
-bool rounds_as_eager(const Steps& steps) {
-  return std::ranges::none_of(steps, [](const Step& step) {
-    return step.code == formula::kSilu || step.code == formula::kGelu ||
-           step.code == formula::kTanhGelu;
-  });
+// Arithmetic in float32 gives eager's bits. The activations give only its digits, and so do
+// constants in 16 bits, which only some of PyTorch's kernels round first.
+bool rounds_as_eager(const Program& program, const Node& root, const Steps& steps) {
+  constexpr std::string_view kExact = "+-*/#QR";
+  return program[root.results[0]].dtype == at::kFloat &&
+         std::ranges::all_of(steps, [&](const Step& step) {
+           return step.input != kNoValue ? program.values[step.input].dtype == at::kFloat
+                                         : kExact.find(step.code) != kExact.npos;
+         });
+}
+
+// The node that makes an input of the root for it alone. A smaller one would be computed again for
+// each element that it is broadcast to.
+const Node* private_producer(const Match& match, ValueId input) {
+  const Program& program = match.program();
+  const Node* producer = match.editor().producer(Argument::of_value(input));
+  const auto is_root = [&](const Node* user) { return user == &match.root(); };
+  return producer != nullptr && std::ranges::all_of(match.editor().users(input), is_root) &&
+                 !match.editor().keeps_layout(input) &&
+                 program.values[input].element_count() ==
+                     program[match.root().results[0]].element_count()
+             ? producer
+             : nullptr;
 }
 
 bool join_pointwise(Match& match, const Context& context) {
-  static const Pattern kProducer = op(kPointwise);
+  static const Pattern kProducer = pointwise_operation();
   const Program& program = match.program();
-  const ValueId result = match.root().results[0].value();
-  const Steps outer = steps_of(match.root());
+  const Node& root = match.root();
+  const Steps outer = steps_of(program, root);
   for (auto use = outer.begin(); use != outer.end(); ++use) {
-    const Node* producer = match.editor().producer(Argument::of_value(use->input));
-    // A smaller operand would be computed again for each element that it is broadcast to.
+    const Node* producer = private_producer(match, use->input);
     if (producer == nullptr || !kProducer.admits(*producer) ||
-        match.editor().users(use->input).size() != 1 ||
-        std::ranges::count(outer, use->input, &Step::input) != 1 ||
-        match.editor().keeps_layout(use->input) ||
-        program.values[use->input].element_count() != program.values[result].element_count() ||
-        !context.backend->takes(program, *producer)) {
+        std::ranges::count(outer, use->input, &Step::input) != 1) {
       continue;
     }
-    Steps steps = steps_of(*producer);
+    Steps steps = steps_of(program, *producer);
     if (steps.empty()) continue;
+    const c10::ScalarType stored = program.values[use->input].dtype;
+    if (stored != at::kFloat)
+      steps.push_back({stored == at::kHalf ? formula::kToFloat16 : formula::kToBFloat16});
     steps.insert(steps.begin(), outer.begin(), use);
     steps.insert(steps.end(), std::next(use), outer.end());
-    auto run = encode(steps);
-    if (!run || (context.rounding_sensitive[result] && !rounds_as_eager(steps))) continue;
+    const auto run = encode(steps);
+    if (!run || (context.is_rounding_sensitive(root) && !rounds_as_eager(program, root, steps)))
+      continue;
     match.absorb(*producer);
-    return match.replace_with(*std::move(run));
+    const Value& first = program.values[run->inputs.values[0]];
+    return match.replace_with(make_node(
+        "polytrace::pointwise", {{"inputs", run->inputs},
+                                 {"formula", run->text},
+                                 {"constants", run->constants},
+                                 {"dtype", type_unless_like(program[root.results[0]], first)}}));
   }
   return false;
 }
 
+// A linear layer applies the run to its sums while they are cached.
+bool fuse_epilogue(Match& match, const Context& context) {
+  static const Pattern kLayer = op("polytrace::linear");
+  const Program& program = match.program();
+  const Node& root = match.root();
+  const Value& result = program[root.results[0]];
+  const Steps steps = steps_of(program, root);
+  // Of several layers the last, so that no layer's input lives longer than it did.
+  const Node* layer = nullptr;
+  for (const Step& step : steps) {
+    const Node* producer = private_producer(match, step.input);
+    if (producer != nullptr && kLayer.admits(*producer) &&
+        (layer == nullptr || match.editor().precedes(*layer, *producer))) {
+      layer = producer;
+    }
+  }
+  if (layer == nullptr || !(*layer)["epilogue"].constant.toStringRef().empty() ||
+      program[layer->results[0]].sizes != result.sizes ||
+      (context.is_rounding_sensitive(root) && !rounds_as_eager(program, root, steps))) {
+    return false;
+  }
+  auto run = encode(steps, {{Argument::Kind::ValueList, {}, {layer->results[0].value()}}});
+  if (!run) return false;
+  run->inputs.values.erase(run->inputs.values.begin());
+  match.absorb(*layer);
+  return formula::fits_epilogue(run->text, run->inputs.values.size(), result.rank()) &&
+         match.replace_with(with(
+             *layer,
+             {{"operands", run->inputs}, {"epilogue", run->text}, {"constants", run->constants}}));
+}
+
 }  // namespace
 
-Rewrites joining_pointwise() { return {{"join_pointwise", op(kPointwise), join_pointwise}}; }
+Rewrites joining_pointwise() { return {{"join_pointwise", pointwise_operation(), join_pointwise}}; }
+
+Rewrites fusing_epilogues() { return {{"fuse_epilogue", pointwise_operation(), fuse_epilogue}}; }
 
 }  // namespace polytrace::passes

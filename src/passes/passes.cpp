@@ -10,11 +10,13 @@ namespace {
 
 constexpr std::string_view kDeadCode = "remove_dead_code";
 constexpr std::string_view kFunctional = "make_functional";
+constexpr std::string_view kFilledSides = "stack_filled_sides";
 
 const std::vector<Rewrites>& stages() {
   static const auto* const all =
-      new std::vector{canonicalizing(), communicating(),     recognizing(),
-                      fusing(),         joining_pointwise(), laying_out()};
+      new std::vector{canonicalizing(),    communicating(),       recognizing(),
+                      recognizing_pairs(), fusing_transformers(), fusing(),
+                      joining_pointwise(), fusing_epilogues(),    laying_out()};
   return *all;
 }
 
@@ -27,13 +29,12 @@ class Optimizer {
     count(kDeadCode, Editor(program_).remove_dead_code());
     if (!options_.exact) {
       count(kFunctional, make_functional(program_));
+      count(kFilledSides, stack_filled_sides(program_));
       sensitive_ = find_rounding_sensitive(program_);
       Editor editor(program_);
       for (const Rewrites& stage : stages()) {
-        while (sweep(editor, stage)) {
-        }
+        while (sweep(editor, stage)) count(kDeadCode, editor.remove_dead_code());
       }
-      count(kDeadCode, editor.remove_dead_code());
       if (!fired_.empty()) mark_layouts_to_restore(editor);
     }
     verify(program_);
@@ -69,7 +70,7 @@ class Optimizer {
     const Node& root = match.root();
     const ops::Backend* backend =
         root.results.empty() ? nullptr : backend_of_(program_[root.results[0]].device);
-    if (backend != nullptr && !backend->takes(program_, root)) backend = nullptr;
+    if (backend != nullptr && !ops::Backend::takes(program_, root)) backend = nullptr;
     const bool needs_backend = rewrite.scope == Scope::Backend;
     if ((needs_backend && backend == nullptr) ||
         !rewrite.propose(match, {backend, options_.precision, sensitive_})) {
@@ -118,7 +119,7 @@ std::vector<std::string> optimize(Program& program, const Options& options,
 }
 
 std::vector<std::string_view> rewrite_names() {
-  std::vector<std::string_view> names{kDeadCode, kFunctional};
+  std::vector<std::string_view> names{kDeadCode, kFunctional, kFilledSides};
   for (const Rewrites& stage : stages())
     std::ranges::transform(stage, std::back_inserter(names), &Rewrite::name);
   return names;

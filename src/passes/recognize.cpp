@@ -1,61 +1,52 @@
 // Turns single operations of ATen, however they are spelled, into fused operators.
+#include "ops/element_of.h"
 #include "ops/fp8_linear.h"
+#include "ops/int8_product.h"
+#include "ops/row_scales.h"
 #include "passes/rewrite.h"
 
 namespace polytrace::passes {
 namespace {
 
-// A list of one stands for both sides.
-std::array<int64_t, 2> pair_in(const Argument& list) {
-  const auto values = list.constant.toDimVector();
-  return {values.front(), values.back()};
+// One for each side of the kernel. A list of one stands for all.
+std::vector<int64_t> per_side(const Argument& list, size_t sides) {
+  std::vector<int64_t> values = list.constant.toIntVector();
+  values.resize(sides, values.back());
+  return values;
 }
 
-std::vector<int64_t> padding_of(const Match& match, const Node& conv) {
-  if (!conv["padding"].constant.isString()) {
-    const auto [rows, columns] = pair_in(conv["padding"]);
-    return {rows, rows, columns, columns};
+// Before and after each side.
+std::vector<int64_t> padding_of(const Argument& given, std::span<const int64_t> kernel) {
+  std::vector<int64_t> padding;
+  for (size_t i = 0; i < kernel.size(); ++i) {
+    if (!given.constant.isString()) {
+      padding.insert(padding.end(), 2, per_side(given, kernel.size())[i]);
+    } else if (given.constant.toStringRef() == "valid") {
+      padding.insert(padding.end(), 2, 0);
+    } else {
+      padding.insert(padding.end(), {(kernel[i] - 1) / 2, kernel[i] / 2});
+    }
   }
-  if (conv["padding"].constant.toStringRef() == "valid") return {0, 0, 0, 0};
-  const auto& kernel = match.sizes(conv["weight"]);
-  return {(kernel[2] - 1) / 2, kernel[2] / 2, (kernel[3] - 1) / 2, kernel[3] / 2};
+  return padding;
 }
 
 // A convolution whose result is compared or divided by, as a mask's is, keeps eager's rounding.
 bool recognize_convolution(Match& match, const Context& context) {
   const Node& conv = match.root();
-  if (match.sizes(conv["input"]).size() != 4 || match.sizes(conv["weight"]).size() != 4 ||
-      pair_in(conv["dilation"]) != std::array<int64_t, 2>{1, 1} ||
-      context.rounding_sensitive[conv.results[0].value()]) {
+  const auto& weight = match.sizes(conv["weight"]);
+  if ((weight.size() != 4 && weight.size() != 5) ||
+      match.sizes(conv["input"]).size() != weight.size() || context.is_rounding_sensitive(conv)) {
     return false;
   }
-  const auto [down, across] = pair_in(conv["stride"]);
-  return match.replace_with(make_node("polytrace::conv2d", {{"input", conv["input"]},
-                                                            {"weight", conv["weight"]},
-                                                            {"bias", conv["bias"]},
-                                                            {"stride", std::vector{down, across}},
-                                                            {"padding", padding_of(match, conv)}}));
-}
-
-bool recognize_convolution_3d(Match& match, const Context& context) {
-  const Node& conv = match.root();
-  const auto three = [&](std::string_view name) {
-    auto values = conv[name].constant.toDimVector();
-    values.resize(3, values.back());
-    return std::vector(values.begin(), values.end());
-  };
-  if (match.sizes(conv["input"]).size() != 5 || match.sizes(conv["weight"]).size() != 5 ||
-      three("dilation") != std::vector<int64_t>(3, 1) ||
-      context.rounding_sensitive[conv.results[0].value()]) {
-    return false;
-  }
-  std::vector<int64_t> padding;
-  for (const int64_t side : three("padding")) padding.insert(padding.end(), 2, side);
-  return match.replace_with(make_node("polytrace::conv3d", {{"input", conv["input"]},
-                                                            {"weight", conv["weight"]},
-                                                            {"bias", conv["bias"]},
-                                                            {"stride", three("stride")},
-                                                            {"padding", padding}}));
+  const std::span kernel(weight.begin() + 2, weight.end());
+  return per_side(conv["dilation"], kernel.size()) == std::vector<int64_t>(kernel.size(), 1) &&
+         match.replace_with(
+             make_node(kernel.size() == 2 ? "polytrace::conv2d" : "polytrace::conv3d",
+                       {{"input", conv["input"]},
+                        {"weight", conv["weight"]},
+                        {"bias", conv["bias"]},
+                        {"stride", per_side(conv["stride"], kernel.size())},
+                        {"padding", padding_of(conv["padding"], kernel)}}));
 }
 
 // It has a matrix of weights, and a vector of biases if any.
@@ -86,6 +77,20 @@ bool use_fp8(Match& match, const Context& context) {
              with(like_layer("polytrace::fp8_linear", layer), {{"dtype", result.dtype}}));
 }
 
+bool use_int8(Match& match, const Context& context) {
+  const Node& layer = match.root();
+  if (context.precision != Precision::Int8 || !is_plain_layer(match, layer)) return false;
+  const Value& input = match.program()[layer["input"]];
+  const int64_t filters = match.sizes(layer["weight"])[0];
+  const int64_t depth = input.sizes.back();
+  return (input.device.is_cpu() || input.device.is_cuda()) && ops::is_computed(input.dtype) &&
+         input.dtype == match.program()[layer.results[0]].dtype && depth > 0 &&
+         depth % ops::kRotatedColumns == 0 && depth <= ops::kMostInt8Depth && filters > 0 &&
+         filters % ops::kInt8FilterMultiple == 0 &&
+         input.element_count() >= ops::kLeastInt8Rows * depth &&
+         match.replace_with(with(like_layer("polytrace::linear", layer), {{"int8", true}}));
+}
+
 // Query, key and value: a layer whose result is split into heads, and can be part of a wider one.
 bool is_projection(const Match& match, const Node& layer) {
   constexpr int64_t kPartMultiple = 8;  // keeps each part aligned as attention's kernels need it
@@ -94,15 +99,6 @@ bool is_projection(const Match& match, const Node& layer) {
   const auto users = match.editor().users(result);
   return is_plain_layer(match, layer) && match.sizes(layer["weight"])[0] % kPartMultiple == 0 &&
          users.size() == 1 && kSplit.admits(*users[0]) && !match.editor().keeps_layout(result);
-}
-
-// Contiguous, and like `part` but for the size of one dimension.
-Metadata widened(Metadata part, int64_t dim, int64_t size) {
-  part.sizes[dim] = size;
-  part.requires_grad = false;
-  for (int64_t i = part.rank() - 1, stride = 1; i >= 0; stride *= part.sizes[i--])
-    part.strides[i] = stride;
-  return part;
 }
 
 // The weights are joined on every call, so that nothing can go stale.
@@ -119,7 +115,8 @@ bool merge_projections(Match& match, const Context& context) {
     if (other->op == first.op && match.editor().precedes(first, *other) &&
         (*other)["input"].value() == first["input"].value() &&
         (*other)["bias"].is_none() == first["bias"].is_none() &&
-        context.backend->takes(program, *other) && is_projection(match, *other)) {
+        program[(*other)["weight"]].dtype == program[first["weight"]].dtype &&
+        ops::Backend::takes(program, *other) && is_projection(match, *other)) {
       match.absorb(*other);
     }
   }
@@ -139,10 +136,10 @@ bool merge_projections(Match& match, const Context& context) {
     if (first[name].is_none()) continue;
     const Argument list = gather([&](const Node& layer) { return layer[name]; });
     product = with(product, {{name, match.add(make_node("cat", {{"tensors", list}}),
-                                              widened(program[first[name]], 0, total))}});
+                                              resized(program[first[name]], 0, total))}});
   }
   const Argument whole =
-      match.add(product, widened(program[first.results[0]], input.rank() - 1, total));
+      match.add(product, resized(program[first.results[0]], input.rank() - 1, total));
   return match.replace_with(
       make_node("split_with_sizes", {{"self", whole}, {"split_sizes", widths}, {"dim", -1}}),
       {parts});
@@ -170,22 +167,72 @@ bool recognize_layer_norm(Match& match, const Context& /*context*/) {
          match.replace_with(like_norm("polytrace::layer_norm", match.root()));
 }
 
+bool replace_with_rms_norm(Match& match, const Argument& input, const Argument& weight,
+                           double eps) {
+  const Argument narrow = before_widening(match, input);
+  const Value& result = match.program()[match.root().results[0]];
+  return match.replace_with(make_node(
+      "polytrace::rms_norm", {{"input", narrow},
+                              {"weight", weight},
+                              {"eps", eps},
+                              {"dtype", type_unless_like(result, match.program()[narrow])}}));
+}
+
+// PyTorch's releases differ in the `eps` that they give 16-bit types by default.
+bool recognize_rms_norm(Match& match, const Context& /*context*/) {
+  const Node& norm = match.root();
+  return norm["normalized_shape"].constant.toListRef().size() == 1 &&
+         (!norm["eps"].is_none() || match.program()[norm["input"]].dtype == at::kFloat) &&
+         replace_with_rms_norm(
+             match, norm["input"], norm["weight"],
+             norm["eps"].number().value_or(std::numeric_limits<float>::epsilon()));
+}
+
+// x * rsqrt(mean(x^2) + eps), with the squares in float32, where they do not overflow.
+bool recognize_spelled_rms_norm(Match& match, const Context& /*context*/) {
+  const Node& mean = match.node("mean");
+  const Value& squared = match.program()[match["squared"]];
+  const auto eps = match.node("sum")["other"].number();
+  const auto dims = mean["dim"].is_none() ? c10::DimVector() : mean["dim"].constant.toDimVector();
+  return eps && squared.dtype == at::kFloat && squared.rank() > 0 && dims.size() == 1 &&
+         (dims[0] == -1 || dims[0] == squared.rank() - 1) &&
+         before_widening(match, match["squared"]).value() ==
+             before_widening(match, match["x"]).value() &&
+         replace_with_rms_norm(match, match["x"], {}, *eps);
+}
+
+Pattern spelled_rms_norm() {
+  const Pattern squares = op("pow.Tensor_Scalar square", {{"self", "squared"}, {"exponent", 2}});
+  const Pattern mean =
+      op("mean.dim", {{"self", squares}, {"keepdim", 1}, {"dtype", kNone}}).as("mean");
+  const Pattern sum = op("add.Tensor add.Scalar", {{"self", mean}, {"alpha", 1}}).as("sum");
+  return op("mul.Tensor", {{"self", "x"}, {"other", op("rsqrt", {{"self", sum}})}});
+}
+
 bool recognize_attention(Match& match, const Context& /*context*/) {
+  const Node& attention = match.root();
   const auto& query = match.sizes(match["query"]);
   const auto& key = match.sizes(match["key"]);
   const auto& value = match.sizes(match["value"]);
-  const auto has_its_heads = [&](const c10::DimVector& sizes) {
-    return sizes.size() == 4 && sizes[0] == query[0] && sizes[1] == query[1];
+  if (query.size() != 4 || key.size() != 4 || value.size() != 4) return false;
+  const bool unfused = attends_unfused(match.program(), attention);
+  const bool is_causal = attention["is_causal"].is(1);
+  const bool shares_heads = attention["enable_gqa"].is(1) && key[1] > 0 && query[1] % key[1] == 0;
+  const auto list = [&](const char* name) {
+    return Argument{Argument::Kind::ValueList, {}, {match[name].value()}};
   };
-  return query.size() == 4 && has_its_heads(key) && has_its_heads(value) && key[2] == value[2] &&
-         key[3] == query[3] &&
-         match.replace_with(make_node(
-             "polytrace::attention",
-             {{"query", match["query"]},
-              {"key", match["key"]},
-              {"value", match["value"]},
-              {"scale", match.root()["scale"]},
-              {"unfused", c10::IValue(ir::attends_unfused(match.program(), match.root()))}}));
+  return key[0] == query[0] && (key[1] == query[1] || shares_heads) && key[3] == query[3] &&
+         std::equal(key.begin(), key.end() - 1, value.begin()) &&
+         (attention["attn_mask"].is_none() || !(unfused || is_causal)) &&
+         (!is_causal || query[2] >= key[2]) &&
+         match.replace_with(
+             make_node("polytrace::attention", {{"queries", list("query")},
+                                                {"keys", list("key")},
+                                                {"values", list("value")},
+                                                {"scale", attention["scale"]},
+                                                {"unfused", c10::IValue(unfused)},
+                                                {"mask", attention["attn_mask"]},
+                                                {"causal", c10::IValue(is_causal)}}));
 }
 
 // For a model that calls a fused operator itself.
@@ -200,25 +247,20 @@ Rewrites recognizing() {
   return {
       {"merge_projections", op("linear"), merge_projections},
       {"use_fp8", op("linear"), use_fp8, Scope::Anywhere},
+      {"use_int8", op("linear"), use_int8, Scope::Anywhere},
       {"recognize_linear", op("linear"), recognize_linear},
       {"recognize_convolution",
-       op("conv2d conv2d.padding convolution _convolution _convolution.deprecated "
-          "_convolution_mode",
+       op("conv2d conv2d.padding conv3d conv3d.padding convolution _convolution "
+          "_convolution.deprecated _convolution_mode",
           {{"groups", 1}, {"transposed", 0}}),
        recognize_convolution},
-      {"recognize_convolution",
-       op("conv3d convolution _convolution _convolution.deprecated",
-          {{"groups", 1}, {"transposed", 0}}),
-       recognize_convolution_3d},
       {"recognize_group_norm", op("group_norm native_group_norm"), recognize_group_norm},
       {"recognize_layer_norm", op("layer_norm native_layer_norm"), recognize_layer_norm},
+      {"recognize_rms_norm", op("rms_norm"), recognize_rms_norm},
+      {"recognize_rms_norm", spelled_rms_norm(), recognize_spelled_rms_norm},
       {"recognize_attention",
-       op("scaled_dot_product_attention", {{"query", "query"},
-                                           {"key", "key"},
-                                           {"value", "value"},
-                                           {"attn_mask", kNone},
-                                           {"dropout_p", 0},
-                                           {"is_causal", 0}}),
+       op("scaled_dot_product_attention",
+          {{"query", "query"}, {"key", "key"}, {"value", "value"}, {"dropout_p", 0}}),
        recognize_attention},
       {"use_kernel", kFused, use_kernel},
   };

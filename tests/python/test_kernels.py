@@ -90,14 +90,29 @@ def conv3d(draw):
 def pointwise(draw):
     for x in [*images(draw), *rows(draw)]:
         row, column = draw(x.shape[-1]), draw(*x.shape[:-1], 1).abs() + 1
-        yield "cpu", ([x, column, row], "ab/#*c+S", [2.5]), {}
-        yield "cpu", ([row, x], "#a-bQ*Gb+T", [1.0]), {}
+        yield BOTH, ([x, column, row], "ab/#*c+S", [2.5]), {}
+        yield BOTH, ([row, x], "#a-bQ*Gb+TLR", [1.0]), {}
         yield (
-            "cpu",
+            BOTH,
             ([draw(*x.shape[::-1]).permute(*range(x.dim())[::-1]), x, draw()], "abc**", []),
             {},
         )
-    yield "cpu", ([draw(70, 1), draw(3, 1, 500)], "ab+", []), {}
+    yield BOTH, ([draw(70, 1), draw(3, 1, 500)], "ab+", []), {}
+
+
+def rms_norm(draw):
+    for x in rows(draw):
+        yield BOTH, (x,), {}
+        yield BOTH, (x, draw(x.shape[-1]), 0.1), {}
+
+
+def rotary(draw):
+    for halves in (False, True):
+        for width in (2, 6, 16, 40, 128):
+            yield BOTH, ([draw(2, 5, 3, width)], *draw(2, 5, 1, width), halves), {}
+            parts = [draw(2, length, 3, width, aligned=False).transpose(1, 2) for length in (4, 1)]
+            yield BOTH, (parts, *draw(2, width, 5).mT, halves, 2), {}
+        yield BOTH, ([draw(32, 7).T], draw(32), draw(7, 1), halves), {}
 
 
 def group_norm(draw):
@@ -112,7 +127,7 @@ def group_norm(draw):
 
 def group_norm_affine(draw):
     for x in images(draw):
-        yield "cpu", (x, 2, *draw(2, x.shape[1])), {}
+        yield "cpu", (x, 2, *draw(2, x.shape[1])), {"dtype": torch.float32}
 
 
 def layer_norm(draw):
@@ -129,17 +144,47 @@ def add_layer_norm(draw):
 def linear(draw):
     for x in rows(draw):
         yield "cpu", (x, draw(19, x.shape[-1]), draw(19), draw(*x.shape[:-1], 19)), {}
+    for x in (draw(3, 1, 512), draw(2, 205, 1344)):
+        sizes, depth = (*x.shape[:2], 50), x.shape[-1]
+        gated = {"operands": [draw(len(x), 1, 50), draw(*sizes)], "epilogue": "caTb*+#*"}
+        weight = draw(50, depth) / depth**0.5
+        yield "cpu", (x, weight, draw(50), draw(*sizes)), {**gated, "constants": [2.0]}
+        for codes in ((weight * 500).to(torch.int8), weight.to(torch.float8_e4m3fn)):
+            yield "cpu", (x, codes), {}
+            for block in (4, 32, depth):
+                blocks = codes.view(-1, block).repeat(1, 2)[:, :block]
+                yield "cpu", (x, blocks), {"scales": 2 ** draw(len(blocks), 1).round()}
 
 
 def attention(draw):
-    yield "cpu", (draw(2, 3, 7, 8), draw(2, 3, 21, 8), draw(2, 3, 21, 5)), {}
-    yield "cpu", (*draw(3, 1, 40, 2, 16).transpose(2, 3), -0.1), {}
+    yield "cpu", ([draw(2, 3, 7, 8)], [draw(2, 3, 21, 8)], [draw(2, 3, 21, 5)]), {}
+    yield "cpu", (*([x] for x in draw(3, 1, 40, 2, 16).transpose(2, 3)), -0.1), {}
+    parts = [
+        [draw(2, heads, length, 8) for length in lengths]
+        for heads, lengths in [(4, (3, 200, 30)), (2, (13, 210)), (2, (220, 3))]
+    ]
+    yield "cpu", parts, {"causal": True}
+    for mask in (draw(2, 1, 1, 223) > 0, draw(4, 233, 223), draw(223, 233).T > 0):
+        yield "cpu", parts, {"mask": mask}
 
 
 def geglu(draw):
     for *sizes, width in ROWS:
         for aligned in (True, False):
             yield BOTH, (draw(*sizes, 2 * width, aligned=aligned),), {}
+
+
+PRODUCTS = (conv2d, conv3d, linear, attention)
+
+
+def has_tiles(dtype):
+    """Whether PyTorch has the processor's matrix instructions for it, and keeps the products."""
+    names = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16",)}.get(dtype, ())
+    return any(torch.cpu.get_capabilities().get(name) for name in names)
+
+
+def widened(tensor):
+    return tensor if tensor.dtype == torch.bool else tensor.double()
 
 
 def replayed(name, *args, **kwargs):
@@ -166,6 +211,8 @@ def kernel(name, *args, **kwargs):
         conv2d,
         conv3d,
         pointwise,
+        rms_norm,
+        rotary,
         group_norm,
         group_norm_affine,
         layer_norm,
@@ -178,13 +225,14 @@ def kernel(name, *args, **kwargs):
 def test_a_kernel_computes_its_reference(cases, draw, backend, dtype):
     for backends, args, kwargs in cases(draw):
         got, is_own = replayed(cases.__name__, *args, **kwargs)
-        assert is_own == (backend in backends and (backend == "cuda" or dtype == torch.float32))
+        is_left = backend == "cpu" and cases in PRODUCTS and has_tiles(dtype)
+        assert is_own == (backend in backends and not is_left)
         if not is_own:
             continue
-        args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.Tensor.double, (args, kwargs))
+        args, kwargs = _pytree.tree_map_only(torch.Tensor, widened, (args, kwargs))
         want = getattr(ops, cases.__name__)(*args, **kwargs)
         for a, b in zip(_pytree.tree_leaves(got), _pytree.tree_leaves(want), strict=True):
-            assert a.dtype == dtype
+            assert a.dtype == kwargs.get("dtype", dtype)
             allowed = TOLERANCES[dtype] * max(b.abs().max().item(), 1)
             torch.testing.assert_close(a.double(), b, rtol=0, atol=allowed)
 

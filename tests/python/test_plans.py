@@ -56,9 +56,8 @@ def test_a_plan_is_printed_on_request_even_before_its_first_replay():
     assert plan_of(net) == textwrap.dedent("""\
         take v0: float32[1, 4, 5, 3]
         v1: float32[1, 4, 5, 3] = polytrace::conv2d@cpu(v0, w0, bias=w1, padding=[1, 1, 1, 1])
-        v2: float32[1, 4, 5, 3] = relu(v1)
-        v3: float32[1, 4, 5, 3]! = mul.Tensor(v2, 2)
-        return v3
+        v2: float32[1, 4, 5, 3]! = polytrace::pointwise@cpu([v1], aR#*, [2.])
+        return v2
         """)
 
 

@@ -6,12 +6,12 @@ import bitsandbytes
 import gguf
 import pytest
 import torch
-from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 from torch import nn
 from torchao import quantization
 
 import polytrace
 from pairs import Pair
+from quantized_weights import to_gguf
 
 
 def layers():
@@ -21,16 +21,6 @@ def layers():
 def replace_linears(model, make):
     for index in (0, 3):
         model[index] = make(model[index])
-
-
-def in_gguf(kind):
-    def make(old):
-        new = GGUFLinear(old.in_features, old.out_features, True, torch.float32)
-        blocks = torch.from_numpy(gguf.quants.quantize(old.weight.detach().numpy(), kind))
-        new.weight, new.bias = GGUFParameter(blocks, quant_type=kind), old.bias
-        return new
-
-    return lambda model: replace_linears(model, make)
 
 
 def in_bitsandbytes(layer, **options):
@@ -47,8 +37,8 @@ def in_torchao(config):
 
 
 KINDS = {
-    "gguf Q8_0": in_gguf(gguf.GGMLQuantizationType.Q8_0),
-    "gguf Q4_1": in_gguf(gguf.GGMLQuantizationType.Q4_1),
+    "gguf Q8_0": to_gguf,
+    "gguf Q4_1": lambda model: to_gguf(model, gguf.GGMLQuantizationType.Q4_1),
     "int8": in_torchao(quantization.Int8WeightOnlyConfig),
     "dynamic int8": in_torchao(quantization.Int8DynamicActivationInt8WeightConfig),
     "fp8": in_torchao(quantization.Float8WeightOnlyConfig),
@@ -71,6 +61,8 @@ def test_quantized_weights(kind, monkeypatch):
     for tokens in (40, 40, 23):
         pair.replays(torch.randn(2, tokens, 256), settling=2)
     assert pair.stats.fallbacks == 0, pair.explanation
+    is_packed = "widen_in_packer x2" in pair.explanation
+    assert is_packed or kind not in ("gguf Q8_0", "int8", "fp8"), pair.explanation
 
 
 def test_a_change_inside_a_quantized_weight_is_seen():

@@ -114,10 +114,16 @@ FIRES = [
     ("spell_silu", BOTH, lambda self, x: x.sigmoid() * x),
     ("spell_linear", BOTH, lambda self, x: x.movedim(1, -1) @ self.linear.weight.T),
     ("drop_copies", BOTH, lambda self, x: self.conv(x / 1)),
+    (
+        "drop_copies",
+        BOTH,
+        lambda self, x: F.interpolate(x.half().float(), scale_factor=2).half() > 9,
+    ),
     ("merge_projections", BOTH, heads),
     ("recognize_layer_norm", BOTH, lambda self, x: self.layer_norm(tokens(self, self.norm(x)))),
     ("recognize_attention", "cpu", attention()),
     ("recognize_attention", "cpu", attention(scale=-0.3)),
+    ("recognize_attention", "cpu", attend_to_one_head),
     ("fuse_norm_silu", BOTH, lambda self, x: F.silu(self.norm(x))),
     ("fuse_norm_silu", BOTH, lambda self, x: unknown(F.silu(self.norm(unknown(x))))),
     ("fold_padding", BOTH, lambda self, x: self.conv(F.pad(x, (1, 1, 2, 2)))),
@@ -137,7 +143,7 @@ FIRES = [
     ("fuse_add_layer_norm", BOTH, lambda self, x: (y := x + x.cos(), F.layer_norm(y, y.shape[3:]))),
     ("fuse_geglu", BOTH, geglu),
     ("reshape_for_view", BOTH, lambda self, x: x.view(-1) * 2),
-    ("keep_rows_dense", BOTH, attention(is_causal=True)),
+    ("keep_rows_dense", "cuda", attention(is_causal=True)),
 ]
 
 
@@ -198,10 +204,7 @@ HOLDS_BACK = [
         "spell_linear",
         lambda self, x: x[..., :2] @ x[0, 0, :2, :2].transpose(0, -2),
     ),
-    ("recognize_attention", attention(is_causal=True)),
-    ("recognize_attention", lambda self, x: attention(attn_mask=x[0, 0, :2, :2])(self, x)),
     ("recognize_attention", attention(dropout_p=0.5)),
-    ("recognize_attention", attend_to_one_head),
     ("remove_dead_code", lambda self, x: x.double()),
     ("reshape_for_view", lambda self, x: x.view(-1).as_strided((3, 3), (5, 2)) + 1),
     ("remove_dead_code", lambda self, x: torch.rand_like(x) + F.dropout(x)),

@@ -82,7 +82,7 @@ def sharding(_: Workloads) -> Lines:
 SECTIONS: dict[str, Callable[[Workloads], Lines]] = {
     "speed": bench_speed.speed,
     "scaling": bench_speed.scaling,
-    "bfloat16": bench_speed.bfloat16,
+    "quantized": bench_speed.quantized,
     "startup": bench_startup.startup,
     "following": bench_following.following,
     "setups": bench_setups.setups,
@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="only this one")
     parser.add_argument("--quick", action="store_true", help="one round of each: a rough figure")
     parser.add_argument("--peer", action="append", choices=PEERS, help="only this one")
+    parser.add_argument("--type", action="append", choices=bench_speed.TYPES, help="only this one")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the speeds into this file")
     arguments = parser.parse_args()
     for unknown in set(arguments.sections) - SECTIONS.keys():
@@ -123,7 +124,9 @@ def main() -> None:
 
     os.environ["POLYTRACE_CACHE_DIR"] = "off"
     print(describe_machine())
-    speed = functools.partial(bench_speed.speed, peers=arguments.peer, chart=arguments.chart)
+    speed = functools.partial(
+        bench_speed.speed, peers=arguments.peer, types=arguments.type, chart=arguments.chart
+    )
     for name in arguments.sections or SECTIONS:
         print(f"\n== {name}. {SECTIONS[name].__doc__}", flush=True)
         for line in (speed if name == "speed" else SECTIONS[name])(workloads):

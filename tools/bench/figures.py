@@ -8,6 +8,7 @@ import torch
 from timing import format_seconds
 
 TOLERANCE = 1e-4  # of the output's largest magnitude
+NARROW_TOLERANCE = 0.1  # of its length, in 16 or 8 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +31,17 @@ class Figure:
 Lines = Iterator[str | Figure]
 
 
-def check_error(name: str, got: torch.Tensor, expected: torch.Tensor) -> float:
-    error = float((got - expected).abs().max() / expected.abs().max())
-    if not error <= TOLERANCE:
+def distance(got: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((got - expected).norm() / expected.norm())
+
+
+def check_error(
+    name: str, got: torch.Tensor, expected: torch.Tensor, is_wide: bool = True
+) -> float:
+    """From eager's result in float32."""
+    largest = float((got - expected).abs().max() / expected.abs().max())
+    error = largest if is_wide else distance(got, expected)
+    if not error <= (TOLERANCE if is_wide else NARROW_TOLERANCE):
         raise SystemExit(f"{name} differs from eager by {error:.0e}")
     return error
 

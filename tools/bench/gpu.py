@@ -56,6 +56,17 @@ def sdxl_arguments() -> dict[str, Any]:
     return {**unet_arguments(128, 2048), "added_cond_kwargs": added}
 
 
+def flux_arguments() -> dict[str, Any]:
+    return {
+        "hidden_states": noise(1, 4096, 64),
+        "encoder_hidden_states": noise(1, 512, 4096),
+        "pooled_projections": noise(1, 768),
+        "timestep": torch.rand(1, dtype=torch.float16),
+        "img_ids": torch.rand(4096, 3) * 64,
+        "txt_ids": torch.zeros(512, 3),
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     build: Callable[[], Any]
@@ -76,6 +87,9 @@ WORKLOADS = {
     ),
     "SD autoencoder decode, 128x128": Workload(
         models.sd_vae, "decode", lambda: {"z": noise(1, 4, 128, 128)}, {"eager": 2.0}
+    ),
+    "FLUX blocks, 4,096 + 512 tokens": Workload(
+        models.flux_blocks, "forward", flux_arguments, {"eager": 1.2, "torch.compile": 0.95}
     ),
 }
 
@@ -117,6 +131,7 @@ class Contest:
             "torch.compile": self.compiled,
             "plain replay": polytrace.wrap(self.plain, cache_dir=False),
             "fp8": polytrace.wrap(self.plain, fast_cuda=True, precision="fp8", cache_dir=False),
+            "int8": polytrace.wrap(self.plain, fast_cuda=True, precision="int8", cache_dir=False),
         }
         works = {name: functools.partial(self.run, engine) for name, engine in engines.items()}
         interleaved_medians(works, 1)

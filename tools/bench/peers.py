@@ -1,4 +1,4 @@
-"""The other ways to speed up a model on a CPU, each at its best float32 settings."""
+"""The other ways to speed up a model on a CPU, each at its best settings for a type."""
 
 import contextlib
 import copy
@@ -23,6 +23,12 @@ class Subject:
 
     def __init__(self, model: EntryPoint, inputs: Inputs, folder: Path) -> None:
         self.model, self.inputs, self._folder = model, inputs, folder
+        self.wide = self  # the same in float32, from which ONNX is exported
+
+    def in_bfloat16(self, inputs: Inputs) -> "Subject":
+        narrow = Subject(self.twin().bfloat16(), inputs, self._folder)
+        narrow.wide = self
+        return narrow
 
     def twin(self) -> EntryPoint:
         """Another model over the same memory, to be changed but not written to."""
@@ -66,18 +72,23 @@ def _torchscript(subject: Subject) -> Runner:
     return frozen
 
 
+def _arrays(inputs: Inputs) -> list[Any]:
+    return [(x.float() if x.dtype == torch.bfloat16 else x).numpy() for x in inputs]
+
+
 def _onnx_runtime(subject: Subject) -> Runner:
+    """It has no bfloat16 kernels for the CPU, so float32 is its best."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its idle threads would otherwise spin through the next engine's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(subject.onnx_file, options)
+    session = onnxruntime.InferenceSession(subject.wide.onnx_file, options)
     names = [given.name for given in session.get_inputs()]
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
-        feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+        feed = dict(zip(names, _arrays(inputs), strict=True))
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run
@@ -88,9 +99,12 @@ def _openvino(subject: Subject) -> Runner:
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    model = openvino.Core().compile_model(subject.onnx_file, "CPU", settings)
-    return lambda *inputs: torch.from_numpy(model([tensor.numpy() for tensor in inputs])[0])
+    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    # Left to itself, it takes bfloat16 where the processor has instructions for that.
+    if subject.wide is subject:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    model = openvino.Core().compile_model(subject.wide.onnx_file, "CPU", settings)
+    return lambda *inputs: torch.from_numpy(model(_arrays(inputs))[0])
 
 
 PEERS: dict[str, Callable[[Subject], Runner]] = {

@@ -2,84 +2,157 @@
 
 import functools
 import gc
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import polytrace
+import quantized_weights
 from bench import chart as bench_chart
-from bench.figures import Figure, Lines, against, check_error
+from bench.figures import Figure, Lines, against, check_error, distance
 from bench.peers import PEERS, Subject, subject_of
 from bench.workloads import EntryPoint, Runner, Workload, Workloads
-from timing import format_seconds, interleaved_medians, seconds
+from timing import format_seconds, interleaved_medians, seconds, timed
 
 WARM_UP_CALLS = 3  # a model may set itself up in its first, and TorchScript optimizes on its second
+# Without instructions for bfloat16, one call on PyTorch's own kernels can take ten minutes. Where
+# eager is this much slower at a small size, the peers that run those kernels are left at that.
+HOPELESS = 4
+ON_PYTORCHS_KERNELS = ("eager", "torch.compile", "TorchScript")
+TYPES = ("float32", "bfloat16")
 
 
-def machine_gflops() -> float:
-    """The best of a large matrix product and a large direct convolution."""
-    matrix = torch.randn(2048, 2048)
+@functools.cache
+def machine_gflops(dtype: torch.dtype = torch.float32) -> float:
+    """The best of a large matrix product and a large direct convolution, in that type or wider."""
+    side = 2048 if dtype == torch.float32 else 1024
+    matrix = torch.randn(side, side).to(dtype)
+    works: list[tuple[int, Callable[[], object]]] = [(2 * side**3, lambda: matrix @ matrix.T)]
+    if dtype != torch.float32:
+        return max(machine_gflops(), *(flop / seconds(work) / 1e9 for flop, work in works * 10))
     image, weight = (
         torch.randn(sizes).contiguous(memory_format=torch.channels_last)
         for sizes in [(1, 256, 86, 86), (256, 256, 3, 3)]
     )
-    works: list[tuple[int, Callable[[], object]]] = [
-        (2 * 2048**3, lambda: matrix @ matrix),
-        (2 * weight.numel() * 84**2, lambda: torch.conv2d(image, weight)),
-    ]
+    works.append((2 * weight.numel() * 84**2, lambda: torch.conv2d(image, weight)))
     return max(flop / seconds(work) for flop, work in works * 10) / 1e9
 
 
-def _wrapped(subject: Subject) -> Runner:
+def _wrapped(subject: Subject, **options: Any) -> Runner:
     model = subject.twin()
-    polytrace.wrap(model.model, strict=True)
+    polytrace.wrap(model.model, strict=True, **options)
     return model
 
 
-def _compare(workload: Workload, peers: Sequence[str], ratios: dict[str, float]) -> Lines:
-    """Fills `ratios` with each peer's time over polytrace's."""
-    with subject_of(EntryPoint(workload), workload.inputs(*workload.size)) as subject:
-        expected = subject.model(*subject.inputs)
-        gflop = workload.gflop(*workload.size)
-        errors = {}
+def _small_calls(
+    workload: Workload, subject: Subject, ours: dict[str, Runner]
+) -> tuple[dict[str, float], str]:
+    """The times in bfloat16 at a small size, and how far eager and polytrace are from float32."""
+    wide = workload.inputs(workload.small_side, workload.small_side)
+    inputs, expected = workload.in_bfloat16(wide), subject.wide.model(*wide)
+    eager, taken = timed(lambda: subject.model(*inputs))
+    calls = {name: functools.partial(runner, *inputs) for name, runner in ours.items()}
+    interleaved_medians(calls, WARM_UP_CALLS)
+    errors = {name: distance(ours[name](*inputs), expected) for name in ours}
+    errors["eager"] = distance(eager, expected)
+    times = interleaved_medians(calls, rounds=3) | {"eager": taken}
+    return times, ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
 
-        def ready(name: str, engine: Callable[[Subject], Runner]) -> Callable[[], object]:
-            call = functools.partial(engine(subject), *subject.inputs)
-            for _ in range(WARM_UP_CALLS):
-                errors[name] = check_error(name, call(), expected)
-            return call
 
-        ours = {"polytrace": ready("polytrace", _wrapped)}
-        yield f"{workload.title}: {gflop:.3g} GFLOP, polytrace's error {errors['polytrace']:.0e}"
-        for first in range(0, len(peers), workload.peers_at_once):
-            group = peers[first : first + workload.peers_at_once]
-            calls = ours | {name: ready(name, PEERS[name]) for name in group}
-            times = interleaved_medians(calls, workload.rounds, workload.burst)
-            del calls
-            torch.compiler.reset()
-            gc.collect()
-            for name in group:
-                ratios[name] = times[name] / times["polytrace"]
-                rate = f"{gflop / times[name]:.0f} GFLOP/s"
-                detail = f"{against(times['polytrace'], times[name])}, which is {rate}"
-                yield Figure(name, ratios[name], detail, at_least=workload.targets.get(name))
+def _compare(
+    workload: Workload, subject: Subject, peers: Sequence[str], ratios: dict[str, dict[str, float]]
+) -> Lines:
+    """Fills `ratios` with each peer's time over polytrace's, for each precision."""
+    is_wide = subject.wide is subject
+    kind = "float32" if is_wide else "bfloat16"
+    expected = subject.wide.model(*subject.wide.inputs)
+    gflop, peak = workload.gflop(*workload.size), machine_gflops(getattr(torch, kind))
+    yield f"{workload.title}, {kind}: {gflop:.3g} GFLOP, and a peak of {peak:.0f} GFLOP/s"
+    runners = {kind: _wrapped(subject)}
+    if workload.quantized and not is_wide:
+        runners["int8"] = _wrapped(subject, precision="int8")
+    if not is_wide:
+        small, distances = _small_calls(workload, subject, runners)
+        yield f"  errors at a side of {workload.small_side}: {distances}"
+        if (lead := small["eager"] / small[kind]) > HOPELESS:
+            detail = f"{against(small[kind], small['eager'])} in one call"
+            yield Figure(f"eager, at a side of {workload.small_side}", lead, detail, at_least=1)
+            peers = [name for name in peers if name not in ON_PYTORCHS_KERNELS]
+    errors = {}
+
+    def ready(name: str, runner: Runner) -> Callable[[], object]:
+        call = functools.partial(runner, *subject.inputs)
+        for _ in range(WARM_UP_CALLS):
+            errors[name] = check_error(name, call(), expected, is_wide)
+        return call
+
+    def rate(taken: float) -> str:
+        return f"{format_seconds(taken)} ({gflop / taken / peak:.0%} of the peak)"
+
+    ours = {name: ready(name, runner) for name, runner in runners.items()}
+    yield "  polytrace's error: " + ", ".join(f"{errors[name]:.1e} in {name}" for name in ours)
+    for first in range(0, len(peers), workload.peers_at_once):
+        group = peers[first : first + workload.peers_at_once]
+        calls = ours | {name: ready(name, PEERS[name](subject)) for name in group}
+        times = interleaved_medians(calls, workload.rounds, workload.burst)
+        del calls
+        torch.compiler.reset()
+        gc.collect()
+        for peer, name in itertools.product(group, ours):
+            ratio = ratios.setdefault(name, {})[peer] = times[peer] / times[name]
+            target = workload.targets.get(peer) if is_wide else {"eager": 1}.get(peer)
+            label = peer if name == kind else f"{peer}, with polytrace in {name}"
+            detail = f"{rate(times[name])} against {rate(times[peer])}"
+            yield Figure(label, ratio, detail, at_least=target)
 
 
 def speed(
-    workloads: Workloads, peers: Sequence[str] | None = None, chart: Path | None = None
+    workloads: Workloads,
+    peers: Sequence[str] | None = None,
+    types: Sequence[str] | None = None,
+    chart: Path | None = None,
 ) -> Lines:
     """Steady calls, in times each peer's speed"""
     results: dict[str, dict[str, float]] = {}
     for workload in workloads.values():
-        ratios = results[workload.title] = {}
-        yield from _compare(workload, peers or list(PEERS), ratios)
-        if ratios.keys() == PEERS.keys():
-            best = min(ratios, key=ratios.__getitem__)
-            target = workload.targets.get("fastest")
-            yield Figure("the fastest peer", ratios[best], best, at_least=target)
+        ratios: dict[str, dict[str, float]] = {}
+        with subject_of(EntryPoint(workload), workload.inputs(*workload.size)) as subject:
+            if "float32" in (types or TYPES):
+                yield from _compare(workload, subject, peers or list(PEERS), ratios)
+            if "bfloat16" in (types or TYPES) and workload.bfloat16_inputs:
+                narrow = subject.in_bfloat16(workload.in_bfloat16(subject.inputs))
+                yield from _compare(workload, narrow, peers or list(PEERS), ratios)
+        for kind, row in ratios.items():
+            results[f"{workload.title}, {kind}"] = row
+            best = min(row, key=row.__getitem__)
+            target = workload.targets.get("fastest" if kind == "float32" else f"fastest in {kind}")
+            yield Figure(f"the fastest peer tried, in {kind}", row[best], best, at_least=target)
     if chart:
         bench_chart.draw(results, chart)
+
+
+def quantized(workloads: Workloads) -> Lines:
+    """Steady calls with 8-bit weights in bfloat16, in times the speed of the unquantized replay"""
+    for workload in workloads.values():
+        if not workload.quantized:
+            continue
+        inputs = workload.in_bfloat16(workload.inputs(*workload.size))
+        calls = {}
+        for name, quantize in {"plain": lambda _: None, **quantized_weights.FORMATS}.items():
+            model = EntryPoint(workload).bfloat16()
+            quantize(model.model)
+            polytrace.wrap(model.model, strict=True)
+            calls[name] = functools.partial(model, *inputs)
+        interleaved_medians(calls, WARM_UP_CALLS)
+        times = interleaved_medians(calls, workload.rounds)
+        yield workload.title
+        for name in quantized_weights.FORMATS:
+            detail = against(times[name], times["plain"])
+            target = workload.targets["quantized"]
+            yield Figure(name, times["plain"] / times[name], detail, at_least=target)
 
 
 def scaling(workloads: Workloads) -> Lines:
@@ -96,24 +169,3 @@ def scaling(workloads: Workloads) -> Lines:
         yield workload.title
         detail = f"{format_seconds(times['large'])}; for one GFLOP {against(large, usual)}"
         yield Figure(f"at a side of {workload.large_side}", large / usual, detail, at_most=1)
-
-
-def bfloat16(workloads: Workloads) -> Lines:
-    """Steady calls in bfloat16, in times eager's speed"""
-    for workload in workloads.values():
-        if not workload.bfloat16_side:
-            continue
-        inputs = tuple(
-            tensor.bfloat16() if tensor.is_floating_point() else tensor
-            for tensor in workload.inputs(workload.bfloat16_side, workload.bfloat16_side)
-        )
-        with subject_of(EntryPoint(workload).bfloat16(), inputs) as subject:
-            runners: dict[str, Runner] = {"eager": subject.model, "polytrace": _wrapped(subject)}
-        calls = {name: functools.partial(runner, *inputs) for name, runner in runners.items()}
-        calls["polytrace"]()
-        check_error("polytrace", calls["polytrace"](), calls["eager"]())
-        times = interleaved_medians(calls, workload.rounds, workload.burst)
-        yield workload.title
-        ratio = times["eager"] / times["polytrace"]
-        detail = against(times["polytrace"], times["eager"])
-        yield Figure(f"at a side of {workload.bfloat16_side}", ratio, detail, at_least=1)

@@ -30,10 +30,18 @@ class Workload:
     eager_calls: int = 2  # in each of those, to set the unit
     memory_side: int = 0  # of the square input at which peak memory is compared
     large_side: int = 0  # of the one at which the time for each operation is
-    bfloat16_side: int = 0  # small, since a CPU without the instructions is slow
+    bfloat16_inputs: int = 0  # how many of the first inputs are cast, if it runs in bfloat16 too
+    small_side: int = 2  # at which eager is tried in bfloat16
+    quantized: bool = False  # whether it also runs in int8, and with quantized weights
     tours_sizes: bool = False
     # Speed is at least this many times the named peer's, and the rest are at most.
     targets: dict[str, float]
+
+    def in_bfloat16(self, inputs: Inputs) -> Inputs:
+        return tuple(
+            x.bfloat16() if x.is_floating_point() and i < self.bfloat16_inputs else x
+            for i, x in enumerate(inputs)
+        )
 
     def gflop(self, height: int, width: int) -> float:
         """The arithmetic of one call's products and direct convolutions."""
@@ -75,7 +83,9 @@ WORKLOADS = {
         restart_size=(33, 31),
         memory_side=64,
         large_side=96,
-        bfloat16_side=4,
+        bfloat16_inputs=1,
+        small_side=4,
+        targets=_DECODE.targets | {"fastest in bfloat16": 1.8},
     ),
     "decode-odd": dataclasses.replace(
         _DECODE, title="SD autoencoder decode, 29x37 latent", size=(29, 37)
@@ -100,7 +110,10 @@ WORKLOADS = {
         size=(32, 32),
         peers_at_once=2,
         memory_side=32,
-        targets={"torch.compile": 1.3, "fastest": 1.1, "memory": 1.5, "setups": 0.85},
+        bfloat16_inputs=3,
+        small_side=16,
+        targets={"torch.compile": 1.3, "fastest": 1.1, "fastest in bfloat16": 1.1}
+        | {"memory": 1.1, "setups": 0.85},
     ),
     "flux": Workload(
         title="FLUX blocks, 256 + 128 tokens",
@@ -115,8 +128,26 @@ WORKLOADS = {
             torch.zeros(128, 3),
         ),
         size=(16, 16),
-        peers_at_once=2,
-        targets={"fastest": 1.4},
+        peers_at_once=3,
+        memory_side=16,
+        bfloat16_inputs=4,
+        quantized=True,
+        targets={"fastest": 1.4, "fastest in bfloat16": 1.05, "fastest in int8": 1.5}
+        | {"quantized": 0.9, "memory": 1.1},
+    ),
+    "wan": Workload(
+        title="Wan blocks, 1,024 tokens",
+        build=models.wan_blocks,
+        call=lambda model, *inputs: model(*inputs).sample,
+        inputs=lambda height, width: (
+            torch.randn(1, 16, 4, height, width),
+            torch.tensor([500]),
+            torch.randn(1, 128, 4096),
+        ),
+        size=(32, 32),
+        bfloat16_inputs=3,
+        small_side=4,
+        targets={},
     ),
     "wan-decode": Workload(
         title="Wan autoencoder decode, 2x16x16 latent",
@@ -125,7 +156,8 @@ WORKLOADS = {
         inputs=lambda height, width: (torch.randn(1, 16, 2, height, width),),
         size=(16, 16),
         memory_side=16,
-        targets={"fastest": 2.5, "memory": 1.1},
+        bfloat16_inputs=1,
+        targets={"fastest": 2.5, "fastest in bfloat16": 1.5, "memory": 1.1},
     ),
     "unet": Workload(
         title="Small UNet, batch 2, 16x16 latent",
@@ -139,7 +171,6 @@ WORKLOADS = {
         restart_size=(20, 12),
         processes=5,
         eager_calls=11,
-        bfloat16_side=16,
         tours_sizes=True,
         targets={"eager": 1.5, "torch.compile": 1.1, "first": 5, "second": 2.5, "recorded": 2.5},
     ),

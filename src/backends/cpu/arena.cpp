@@ -42,9 +42,9 @@ void release_block(void* block) {
   }
 }
 
-at::Tensor arena_empty(at::IntArrayRef sizes, at::IntArrayRef strides) {
+at::Tensor arena_empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
   at::detail::check_size_nonnegative(sizes);
-  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, sizeof(float));
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
   void* block = allocate_block(bytes);
   // A storage that is resized moves to the ordinary allocator.
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
@@ -52,7 +52,7 @@ at::Tensor arena_empty(at::IntArrayRef sizes, at::IntArrayRef strides) {
                        /*resizable=*/true);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      caffe2::TypeMeta::Make<float>());
+      c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }

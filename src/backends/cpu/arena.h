@@ -5,8 +5,9 @@
 
 namespace polytrace::cpu {
 
-// An uninitialized float32 CPU tensor. Its memory returns to the arena with its last view.
-at::Tensor arena_empty(at::IntArrayRef sizes, at::IntArrayRef strides);
+// An uninitialized CPU tensor. Its memory returns to the arena with its last view.
+at::Tensor arena_empty(at::IntArrayRef sizes, at::IntArrayRef strides,
+                       at::ScalarType dtype = at::kFloat);
 
 bool lives_in_arena(const at::Tensor& tensor);
 

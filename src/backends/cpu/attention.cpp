@@ -3,6 +3,7 @@
 #include "backends/cpu/attention.h"
 
 #include <atomic>
+#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -22,6 +23,26 @@ namespace {
 constexpr int64_t kTaskQueries = 128;
 constexpr int64_t kMostKeys = kPanelWidth > 16 ? 96 : 192;  // whose scores fit the first cache
 constexpr int64_t kBlockFloats = 96 << 10;                  // of keys and values, for the second
+constexpr float kMasked = -1e30F;  // finite, so that it is not taken for a score that overflowed
+// A query whose largest score is lower has no key left, and its result depends on how PyTorch
+// rounds.
+constexpr float kLeastLargest = -128;
+// Scores that cannot be larger need no running maximum: their powers are safe as they are.
+constexpr float kModestScore = 30;
+
+// The largest sum of squares, or NaN.
+float longest_row(const float* row, int64_t rows, int64_t stride, int64_t width) {
+  float longest = 0;
+  for (; rows > 0; --rows, row += stride) {
+    Vector squares = splat(0);
+    for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+      squares = hn::MulAdd(load(row + i, lanes), load(row + i, lanes), squares);
+    });
+    const float length = sum_of(squares);
+    if (length > longest || std::isnan(length)) longest = length;
+  }
+  return longest;
+}
 
 class Attender {
  public:
@@ -35,25 +56,30 @@ class Attender {
         blocks_(divide_up(a_.keys.length, block_)),
         key_stride_(spread_stride(depth_)),
         value_stride_(spread_stride(block_)),
-        block_floats_(block_ * key_stride_ + width_ * value_stride_),
-        panel_floats_((depth_ + width_ + 2) * kPanelWidth) {}
+        block_floats_(block_ * key_stride_ + width_ * value_stride_ + kLineFloats),
+        panel_floats_((depth_ + width_ + 2) * kPanelWidth),
+        strip_stride_(spread_stride(std::max({depth_, width_, block_}))) {}
 
   bool run() {
-    const int64_t heads = a_.batch * a_.heads;
+    const int64_t heads = a_.batch * a_.queries.heads;
+    const int64_t key_heads = a_.batch * a_.keys.heads;
     const int64_t parts = divide_up(a_.queries.length, kTaskQueries);
     const int64_t score_vectors = heads * divide_up(a_.queries.length, kLanes) * a_.keys.length;
     const int64_t workers = workers_for(static_cast<double>(score_vectors) *
                                         (0.55 * static_cast<double>(depth_ + width_) + 8));
-    const int64_t floats = kTaskQueries / kPanelWidth * panel_floats_ + block_ * kPanelWidth;
-    const Scratch<float> packed(heads * blocks_ * block_floats_);
+    const int64_t floats =
+        kTaskQueries / kPanelWidth * panel_floats_ + block_ * kPanelWidth + kLanes * strip_stride_;
+    const Scratch<float> packed(key_heads * blocks_ * block_floats_);
     const Scratch<float> scratch(workers * floats);
-    for_each_task(heads * blocks_, workers, [&](int64_t task, int64_t /*worker*/) {
-      pack_block(task / blocks_, keys_of(task % blocks_), packed.data() + task * block_floats_);
+    for_each_task(key_heads * blocks_, workers, [&](int64_t task, int64_t worker) {
+      pack_block(task / blocks_, keys_of(task % blocks_), packed.data() + task * block_floats_,
+                 scratch.data() + worker * floats);
     });
     for_each_task(heads * parts, workers, [&](int64_t task, int64_t worker) {
       const int64_t head = task / parts;
       run_task(head, Range{0, a_.queries.length}.part(task % parts, parts, kPanelWidth),
-               packed.data() + head * blocks_ * block_floats_, scratch.data() + worker * floats);
+               packed.data() + head / (heads / key_heads) * blocks_ * block_floats_,
+               scratch.data() + worker * floats);
     });
     return finite_;
   }
@@ -67,70 +93,130 @@ class Attender {
     float* sums;
     float* largest;  // one row: the largest score so far
     float* total;    // one row: the sum of the weights so far
+    bool is_modest;
   };
 
   [[nodiscard]] Range keys_of(int64_t block) const {
     return Range{0, a_.keys.length}.piece(block * block_, block_);
   }
 
-  [[nodiscard]] const float* row_of(const HeadRows& rows, int64_t head, int64_t row) const {
-    return rows.data + head / a_.heads * rows.sample_stride + head % a_.heads * rows.head_stride +
-           row * rows.row_stride;
+  static Source row_of(const HeadRows& rows, int64_t heads, int64_t head, int64_t row) {
+    return rows.data + (head / heads * rows.sample_stride + head % heads * rows.head_stride +
+                        row * rows.row_stride);
   }
 
-  void transpose_rows(const HeadRows& from, int64_t head, Range rows, float factor, float* to,
-                      int64_t stride) const {
+  static void read_rows(const Sequence& from, int64_t head, Range rows, float* to, int64_t stride) {
+    for (const HeadRows& part : from.parts) {
+      const Source first = row_of(part, from.heads, head, 0);
+      for (int64_t row = std::max<int64_t>(rows.first, 0); row < std::min(rows.end(), part.length);
+           ++row, to += stride) {
+        widen(first + row * part.row_stride, from.width, to);
+      }
+      rows.first -= part.length;
+    }
+  }
+
+  // `strip` has room for a vector's worth of rows.
+  void transpose_rows(const Sequence& from, int64_t head, Range rows, float factor, float* to,
+                      int64_t stride, float* strip) const {
     for (int64_t row = 0; row < rows.count; row += kLanes) {
+      read_rows(from, head, rows.piece(rows.first + row, kLanes), strip, strip_stride_);
       float* next = to + row;
-      for_each_column(row_of(from, head, rows.first + row), from.row_stride, rows.count - row,
-                      from.width, [&](Vector column) POLYTRACE_INLINE {
+      for_each_column(strip, strip_stride_, rows.count - row, from.width,
+                      [&](Vector column) POLYTRACE_INLINE {
                         store(column * splat(factor), next);
                         next += stride;
                       });
     }
   }
 
-  // The keys as they are, then the values transposed.
-  void pack_block(int64_t head, Range keys, float* to) const {
-    const float* key = row_of(a_.keys, head, keys.first);
-    for (int64_t row = 0; row < keys.count; ++row) {
-      std::copy_n(key + row * a_.keys.row_stride, depth_, to + row * key_stride_);
-    }
-    transpose_rows(a_.values, head, keys, 1, to + block_ * key_stride_, value_stride_);
+  // The keys as they are, then the values transposed, and last the longest key.
+  void pack_block(int64_t head, Range keys, float* to, float* strip) const {
+    read_rows(a_.keys, head, keys, to, key_stride_);
+    transpose_rows(a_.values, head, keys, 1, to + block_ * key_stride_, value_stride_, strip);
+    to[block_floats_ - 1] = longest_row(to, keys.count, key_stride_, depth_);
   }
 
   void run_task(int64_t head, Range queries, const float* packed, float* scratch) {
+    float* const strip = scratch;
+    scratch += kLanes * strip_stride_;
     const int64_t count = divide_up(queries.count, kPanelWidth);
     Panel panels[kTaskQueries / kPanelWidth];
     for (int64_t i = 0; i < count; ++i, scratch += panel_floats_) {
-      panels[i] =
-          begin_panel(head, queries.piece(queries.first + i * kPanelWidth, kPanelWidth), scratch);
+      panels[i] = begin_panel(head, queries.piece(queries.first + i * kPanelWidth, kPanelWidth),
+                              scratch, strip);
+      panels[i].is_modest = has_modest_scores(panels[i], packed);
     }
     Vector poison = splat(0);  // becomes NaN with the first value that is not finite
     for (int64_t block = 0; block < blocks_; ++block) {
       for (int64_t i = 0; i < count; ++i) {
-        poison +=
-            add_block(panels[i], keys_of(block).count, packed + block * block_floats_, scratch);
+        if (a_.causal && keys_of(block).first >= panels[i].rows.end()) continue;
+        poison += add_block(head, panels[i], keys_of(block), packed + block * block_floats_,
+                            scratch, strip);
       }
     }
     for (int64_t i = 0; i < count; ++i) poison += end_panel(head, panels[i]);
     if (sum_of(poison) != 0) finite_ = false;
   }
 
-  Panel begin_panel(int64_t head, Range rows, float* memory) const {
+  // No score is larger than its query's length times its key's.
+  [[nodiscard]] bool has_modest_scores(const Panel& panel, const float* packed) const {
+    if (a_.mask.data || a_.causal) return false;
+    for (int64_t column = 0; column < panel.columns; column += kLanes) {
+      Vector squares = splat(0);
+      for (int64_t row = 0; row < depth_; ++row) {
+        const Vector part = load(panel.queries + row * panel.columns + column);
+        squares = hn::MulAdd(part, part, squares);
+      }
+      for (int64_t block = 1; block <= blocks_; ++block) {
+        const Vector bound = squares * splat(packed[block * block_floats_ - 1]);
+        if (!hn::AllTrue(Floats(), bound <= splat(kModestScore * kModestScore))) return false;
+      }
+    }
+    return true;
+  }
+
+  Panel begin_panel(int64_t head, Range rows, float* memory, float* strip) const {
     const int64_t columns = round_up(rows.count, kLanes);
     float* const sums = memory + depth_ * columns;
     const Panel panel{
         rows, columns, memory, sums, sums + (width_ + 1) * columns, sums + width_ * columns};
     // Scores are taken to base 2.
     transpose_rows(a_.queries, head, rows, static_cast<float>(a_.scale * std::numbers::log2e),
-                   panel.queries, columns);
+                   panel.queries, columns, strip);
     std::fill_n(panel.sums, (width_ + 1) * columns, 0.0F);
     std::fill_n(panel.largest, columns, std::numeric_limits<float>::lowest());
     return panel;
   }
 
-  Vector add_block(const Panel& panel, int64_t keys, const float* block, float* scores) const {
+  // To one vector of queries.
+  HWY_NOINLINE void add_mask(int64_t head, Range queries, Range keys, float* scores, int64_t stride,
+                             float* strip) const {
+    const auto add = [&](Vector mask) POLYTRACE_INLINE {
+      mask = hn::IfThenElse(mask < splat(kMasked), splat(kMasked), mask);
+      store(hn::MulAdd(mask, splat(kLog2E), load(scores)), scores);
+      scores += stride;
+    };
+    if (a_.causal) {
+      const auto query = hn::Iota(Signed(), static_cast<int32_t>(queries.first - keys.first));
+      for (int32_t key = 0; key < keys.count; ++key)
+        add(hn::IfThenElseZero(hn::RebindMask(Floats(), query < hn::Set(Signed(), key)),
+                               splat(kMasked)));
+      return;
+    }
+    const bool is_shared = a_.mask.row_stride == 0;
+    for (int64_t i = 0; i < (is_shared ? 1 : queries.count); ++i) {
+      widen(row_of(a_.mask, a_.queries.heads, head, queries.first + i) + keys.first, keys.count,
+            strip + i * strip_stride_);
+    }
+    if (!is_shared) return for_each_column(strip, strip_stride_, queries.count, keys.count, add);
+    for (int64_t key = 0; key < keys.count; ++key) add(splat(strip[key]));
+  }
+
+  Vector add_block(int64_t head, const Panel& panel, Range own_keys, const float* block,
+                   float* scores, float* strip) const {
+    const int64_t keys = own_keys.count;
+    const bool masks = a_.mask.data || (a_.causal && own_keys.end() > panel.rows.first + 1);
     Lookahead none(nullptr, 0);
     multiply({.rows = keys,
               .depth = depth_,
@@ -143,7 +229,15 @@ class Attender {
              none);
     Vector poison = splat(0);
     for (int64_t column = 0; column < panel.columns; column += kLanes) {
-      poison += weigh(panel, column, keys, scores + column);
+      if (masks) {
+        add_mask(head, panel.rows.piece(panel.rows.first + column, kLanes), own_keys,
+                 scores + column, panel.columns, strip);
+      }
+      if (panel.is_modest) {
+        weigh_modestly(panel, column, keys, scores + column);
+      } else {
+        poison += weigh(panel, column, keys, scores + column);
+      }
     }
     multiply({.rows = width_,
               .depth = keys,
@@ -156,6 +250,18 @@ class Attender {
               .addend = panel.sums},
              none);
     return poison;
+  }
+
+  static HWY_NOINLINE void weigh_modestly(const Panel& panel, int64_t column, int64_t keys,
+                                          float* scores) {
+    const int64_t stride = panel.columns;
+    Vector total = splat(0);
+    for (int64_t key = 0; key < keys; ++key, scores += stride) {
+      const Vector weight = modest_power_of_two(load(scores));
+      store(weight, scores);
+      total += weight;
+    }
+    store(load(panel.total + column) + total, panel.total + column);
   }
 
   // Turns one vector's scores into weights, and brings the earlier sums to the same scale.
@@ -189,6 +295,10 @@ class Attender {
   }
 
   Vector end_panel(int64_t head, const Panel& panel) const {
+    if (a_.mask.data &&
+        *std::min_element(panel.largest, panel.largest + panel.rows.count) < kLeastLargest) {
+      return splat(1);
+    }
     Vector poison = splat(0);
     for (int64_t column = 0; column < panel.columns; column += kLanes) {
       const Vector share = splat(1) / load(panel.total + column);
@@ -198,15 +308,19 @@ class Attender {
         poison = hn::MulAdd(load(sums), splat(0), poison);
       }
     }
-    const int64_t query = head / a_.heads * a_.queries.length + panel.rows.first;
-    for (int64_t row = 0; row < width_; row += kLanes) {
-      float* next = a_.output + (query * a_.heads + head % a_.heads) * width_ + row;
-      for_each_column(panel.sums + row * panel.columns, panel.columns, width_ - row,
-                      panel.rows.count, [&](Vector part) POLYTRACE_INLINE {
-                        store(part, next, width_ - row);
-                        next += a_.heads * width_;
-                      });
-    }
+    const int64_t heads = a_.queries.heads;
+    const int64_t query = head / heads * a_.queries.length + panel.rows.first;
+    with_type(a_.output + (query * heads + head % heads) * width_,
+              [&](auto* first) POLYTRACE_INLINE {
+                for (int64_t row = 0; row < width_; row += kLanes) {
+                  auto* next = first + row;
+                  for_each_column(panel.sums + row * panel.columns, panel.columns, width_ - row,
+                                  panel.rows.count, [&](Vector part) POLYTRACE_INLINE {
+                                    store(part, next, width_ - row);
+                                    next += heads * width_;
+                                  });
+                }
+              });
     return poison;
   }
 
@@ -219,6 +333,7 @@ class Attender {
   int64_t value_stride_;
   int64_t block_floats_;
   int64_t panel_floats_;
+  int64_t strip_stride_;
   std::atomic<bool> finite_ = true;
 };
 

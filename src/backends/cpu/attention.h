@@ -1,31 +1,43 @@
-// Attention without a mask, in memory that does not grow with the product of the lengths.
+// Attention in memory that does not grow with the product of the lengths.
 #pragma once
 
 #include <cstdint>
+#include <span>
+
+#include "backends/cpu/elements.h"
 
 namespace polytrace::cpu {
 
 // [batch, heads, length, width], with dense rows.
 struct HeadRows {
-  const float* data;
+  Source data;
   int64_t sample_stride;
   int64_t head_stride;
   int64_t row_stride;
+  int64_t length;
+};
+
+// Parts that follow each other along the length. Several heads of queries may share one of its own.
+struct Sequence {
+  std::span<const HeadRows> parts;
+  int64_t heads;
   int64_t length;
   int64_t width;
 };
 
 struct Attention {
   int64_t batch;
-  int64_t heads;
-  HeadRows queries;
-  HeadRows keys;
-  HeadRows values;
+  Sequence queries;
+  Sequence keys;
+  Sequence values;
   double scale;
-  float* output;  // [batch, queries, heads, the values' width]
+  Target output;  // [batch, queries, heads, the values' width]
+  HeadRows mask;  // [batch, heads, queries, keys], added to the scores if it has data
+  bool causal;
 };
 
-// False if a score or a result is not finite, and the output then has no meaning.
+// False if a score or a result is not finite, or a query has all its keys masked. The output then
+// has no meaning.
 [[nodiscard]] bool attend(const Attention& attention);
 
 }  // namespace polytrace::cpu

@@ -1,7 +1,9 @@
-// Convolutions over dense channels-last images. A linear layer is a 1x1 convolution of one row.
+// Convolutions over dense channels-last images.
 #pragma once
 
 #include <cstdint>
+
+#include "backends/cpu/elements.h"
 
 namespace polytrace::cpu {
 
@@ -21,7 +23,7 @@ struct Time {
   int64_t kernel = 1;
   int64_t first_tap = 0;
   int64_t taps = 1;
-  const float* const* frames = nullptr;  // [sample, tap], in the place of `input`
+  const Source* frames = nullptr;  // [sample, tap], in the place of `input`
 };
 
 // See `conv2d` for the meaning. Optional operands are null.
@@ -34,22 +36,22 @@ struct Convolution {
   bool upsampled = false;
   bool silu = false;
   bool weight_channels_last = false;
-  const float* input = nullptr;
-  const float* weight = nullptr;
+  Source input;  // its type is that of the frames too
+  Source weight;
   const float* affine = nullptr;
   const float* bias = nullptr;
   const float* sample_bias = nullptr;
   int64_t sample_bias_stride = 0;
-  const float* residual = nullptr;
-  float* output = nullptr;
+  Source residual;  // of the output's type
+  Target output;
   Time time;
 
   [[nodiscard]] int64_t taps() const { return y.kernel * x.kernel; }
   [[nodiscard]] int64_t frame_channels() const { return channels / time.taps; }
-  [[nodiscard]] int64_t frame_floats() const { return y.source * x.source * frame_channels(); }
-  [[nodiscard]] const float* frame(int64_t sample, int64_t tap) const {
+  [[nodiscard]] int64_t frame_size() const { return y.source * x.source * frame_channels(); }
+  [[nodiscard]] Source frame(int64_t sample, int64_t tap) const {
     return time.frames != nullptr ? time.frames[sample * time.taps + tap]
-                                  : input + sample * frame_floats();
+                                  : input + sample * frame_size();
   }
   [[nodiscard]] int64_t output_pixels() const { return batch * y.output * x.output; }
 };

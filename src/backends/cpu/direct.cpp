@@ -20,19 +20,9 @@ HWY_BEFORE_NAMESPACE();
 namespace polytrace::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kFewPixels = 4;
 constexpr int64_t kMostPixels = 192;
 constexpr int64_t kMostDepth = kPanelWidth > 16 ? 640 : 1280;  // a wide panel takes more cache
 constexpr int64_t kLookaheadLines = kMostDepth * kPanelWidth / kLineFloats + kPanelWidth;
-
-// Whether the patches are just the input's pixels.
-bool is_pointwise(const Convolution& conv) {
-  const auto plain = [](const Axis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.output == axis.source;
-  };
-  return plain(conv.y) && plain(conv.x) && !conv.upsampled && conv.affine == nullptr &&
-         conv.time.frames == nullptr;
-}
 
 // A pixel of the output.
 struct Place {
@@ -70,19 +60,19 @@ void gather_patches(const Convolution& conv, const Place* listed, Range pixels, 
 }
 
 // The input pixel under one tap of a patch, or null in the padding.
-const float* pixel_under(const Convolution& conv, const Place& place, int64_t moment, int64_t row,
-                         int64_t column) {
+const void* pixel_under(const Convolution& conv, const Place& place, int64_t moment, int64_t row,
+                        int64_t column) {
   const int64_t y = place.y * conv.y.stride - conv.y.padding + row;
   const int64_t x = place.x * conv.x.stride - conv.x.padding + column;
   if (y < 0 || y >= conv.y.image || x < 0 || x >= conv.x.image) return nullptr;
   const int halving = conv.upsampled ? 1 : 0;
-  return conv.frame(place.sample, moment) +
-         ((y >> halving) * conv.x.source + (x >> halving)) * conv.frame_channels();
+  const int64_t pixel = (y >> halving) * conv.x.source + (x >> halving);
+  return (conv.frame(place.sample, moment) + pixel * conv.frame_channels()).bytes;
 }
 
 bool have_equal_patches(const Convolution& conv, const Place& one, const Place& other) {
   if (one.sample != other.sample) return false;
-  const size_t bytes = conv.frame_channels() * sizeof(float);
+  const size_t bytes = conv.frame_channels() * size_of(conv.input.type);
   for (int64_t moment = 0; moment < conv.time.taps; ++moment) {
     for (int64_t tap = 0; tap < conv.taps(); ++tap) {
       const void* a = pixel_under(conv, one, moment, tap / conv.x.kernel, tap % conv.x.kernel);
@@ -94,81 +84,48 @@ bool have_equal_patches(const Convolution& conv, const Place& one, const Place& 
   return true;
 }
 
-void add_sample_bias(const Convolution& conv, Range pixels, Range filters) {
-  for (int64_t pixel = pixels.first; pixel < pixels.end(); ++pixel) {
-    const int64_t sample = pixel / (conv.y.output * conv.x.output);
-    const float* bias = conv.sample_bias + sample * conv.sample_bias_stride + filters.first;
-    float* out = conv.output + pixel * conv.filters + filters.first;
-    for_each_vector(filters.count, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-      store(load(out + i, lanes) + load(bias + i, lanes), out + i, lanes);
+// From one pixel's sums, which may lie in the output already.
+void finish_pixel(const Convolution& conv, int64_t pixel, Range filters, const float* sums) {
+  const int64_t sample = pixel / (conv.y.output * conv.x.output);
+  const float* bias = conv.sample_bias;
+  if (bias != nullptr) bias += sample * conv.sample_bias_stride + filters.first;
+  const int64_t at = pixel * conv.filters + filters.first;
+  with_type(conv.output, [&]<class T>(T* output) POLYTRACE_INLINE {
+    for_each_vector(filters.count, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+      Vector value = load(sums + i, lanes);
+      if (conv.residual) value += load(conv.residual.as<T>() + at + i, lanes);
+      if (bias != nullptr) value += load(bias + i, lanes);
+      store(value, output + at + i, lanes);
     });
-  }
-}
-
-// For a few long rows, packing would cost more than the arithmetic. This streams the weights.
-void run_dot_products(const Convolution& conv, Range filters) {
-  constexpr int64_t kFloatsAhead = 512;
-  const int64_t pixels = conv.output_pixels();
-  const int64_t depth = conv.channels;
-  for_each_row(filters.count, static_cast<double>(depth), [&](int64_t index) HWY_ATTR {
-    const int64_t filter = filters.first + index;
-    const float* weights = conv.weight + filter * depth;
-    const float* rows[kFewPixels];
-    Vector sums[kFewPixels];
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < kFewPixels; ++row) {
-      rows[row] = conv.input + std::min(row, pixels - 1) * depth;
-      sums[row] = splat(0);
-    }
-    for_each_vector(depth, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-      __builtin_prefetch(weights + i + kFloatsAhead);
-      const Vector weight = load(weights + i, lanes);
-#pragma GCC unroll 4
-      for (int64_t row = 0; row < kFewPixels; ++row) {
-        sums[row] = hn::MulAdd(weight, load(rows[row] + i, lanes), sums[row]);
-      }
-    });
-    const float bias = conv.bias != nullptr ? conv.bias[filter] : 0;
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < kFewPixels; ++row) {
-      if (row >= pixels) continue;
-      const int64_t at = row * conv.filters + filter;
-      conv.output[at] =
-          sum_of(sums[row]) + bias + (conv.residual != nullptr ? conv.residual[at] : 0);
-    }
   });
-  if (conv.sample_bias != nullptr) add_sample_bias(conv, {0, pixels}, filters);
 }
 
 struct Blocking {
-  int64_t channels;      // in one block
-  bool gathers;          // or reads the input in place
-  int64_t patch_stride;  // of the gathered or the input's rows
+  int64_t channels;  // in one block
+  int64_t patch_stride;
   int64_t panel_floats;
 };
 
-Blocking choose_blocking(const Convolution& conv, bool must_gather) {
+Blocking choose_blocking(const Convolution& conv) {
   // Packing scatters the taps, which is slow in a large panel.
   const int64_t most = conv.taps() == 1 ? kMostDepth : divide_up(kMostDepth / 2, conv.taps());
   const int64_t multiple = most >= kLineFloats ? kLineFloats : 1;
   const int64_t channels = even_piece(conv.channels, most / multiple * multiple, multiple);
   const int64_t depth = channels * conv.taps();
-  const bool gathers = must_gather || channels < conv.channels;
-  return {channels, gathers, gathers ? spread_stride(depth + kLanes) : conv.channels,
-          round_up(depth * kPanelWidth, kLineFloats)};
+  return {channels, spread_stride(depth + kLanes), round_up(depth * kPanelWidth, kLineFloats)};
 }
 
-void run_task(const Convolution& conv, const Blocking& blocking, Range pixels, Range filters,
-              float* scratch, const Place* listed = nullptr) {
+// Into `sums`, which has a row of all the filters for each of `pixels`.
+void sum_patches(const Convolution& conv, const Blocking& blocking, Range pixels, Range filters,
+                 float* sums, float* scratch, const Place* listed = nullptr) {
   float* const panel = scratch;
   float* const patches = scratch + blocking.panel_floats;
-  const float* lines[kLookaheadLines];
+  const void* lines[kLookaheadLines];
   const Range all_channels{0, conv.channels};
   for (int64_t channel = 0; channel < conv.channels; channel += blocking.channels) {
     const Range channels = all_channels.piece(channel, blocking.channels);
     const int64_t depth = channels.count * conv.taps();
-    if (blocking.gathers)
-      gather_patches(conv, listed, pixels, channels, patches, blocking.patch_stride);
+    gather_patches(conv, listed, pixels, channels, patches, blocking.patch_stride);
     for (int64_t filter = filters.first; filter < filters.end(); filter += kPanelWidth) {
       const Range columns = filters.piece(filter, kPanelWidth);
       pack_weights(conv, columns, channels, panel);
@@ -182,25 +139,22 @@ void run_task(const Convolution& conv, const Blocking& blocking, Range pixels, R
       }
       lookahead.spread_over(lookahead_steps(pixels.count, depth));
 
-      const int64_t corner = pixels.first * conv.filters + filter;
       Product product{.rows = pixels.count,
                       .depth = depth,
                       .columns = columns.count,
-                      .left = blocking.gathers ? patches : conv.input + pixels.first * depth,
+                      .left = patches,
                       .left_stride = blocking.patch_stride,
                       .panel = panel,
-                      .out = conv.output + corner,
+                      .out = sums + filter,
                       .out_stride = conv.filters};
       if (channel > 0) {
         product.addend = product.out;
-      } else {
-        if (conv.bias != nullptr) product.bias = conv.bias + filter;
-        if (conv.residual != nullptr) product.addend = conv.residual + corner;
+      } else if (conv.bias != nullptr) {
+        product.bias = conv.bias + filter;
       }
       multiply(product, lookahead);
     }
   }
-  if (conv.sample_bias != nullptr) add_sample_bias(conv, pixels, filters);
 }
 
 // Computes at most `kMostPixels` pixels into `sums`, and moves them to the output. A run of equal
@@ -215,21 +169,9 @@ void run_listed_task(const Convolution& conv, const Blocking& blocking,
     if (rows == 0 || !have_equal_patches(conv, distinct[rows - 1], place)) distinct[rows++] = place;
     row_of[i] = rows - 1;
   }
-  Convolution into_sums = conv;
-  into_sums.output = sums;
-  into_sums.residual = into_sums.sample_bias = nullptr;
-  run_task(into_sums, blocking, {0, rows}, filters, scratch, distinct);
-
-  for (size_t i = 0; i < pixels.size(); ++i) {
-    const float* from = sums + row_of[i] * conv.filters + filters.first;
-    const int64_t at = pixels[i] * conv.filters + filters.first;
-    for_each_vector(filters.count, [&](int64_t filter, int64_t lanes) POLYTRACE_INLINE {
-      Vector value = load(from + filter, lanes);
-      if (conv.residual != nullptr) value += load(conv.residual + at + filter, lanes);
-      store(value, conv.output + at + filter, lanes);
-    });
-    if (conv.sample_bias != nullptr) add_sample_bias(conv, {pixels[i], 1}, filters);
-  }
+  sum_patches(conv, blocking, {0, rows}, filters, sums, scratch, distinct);
+  for (size_t i = 0; i < pixels.size(); ++i)
+    finish_pixel(conv, pixels[i], filters, sums + row_of[i] * conv.filters + filters.first);
 }
 
 double cycles_for(const Convolution& conv, int64_t pixel_count, int64_t filters) {
@@ -262,8 +204,7 @@ void for_each_part(const Convolution& conv, const Blocking& blocking, int64_t pi
   }
 
   const int64_t most_pixels = round_up(divide_up(pixels, pixel_parts), kBlockRows);
-  const int64_t floats = extra_floats + blocking.panel_floats +
-                         (blocking.gathers ? most_pixels * blocking.patch_stride : 0);
+  const int64_t floats = extra_floats + blocking.panel_floats + most_pixels * blocking.patch_stride;
   const Scratch<float> scratch(workers * floats);
   for_each_task(pixel_parts * filter_parts, workers, [&](int64_t task, int64_t worker) {
     const Range rows = Range{0, pixels}.part(task / filter_parts, pixel_parts, kBlockRows);
@@ -279,18 +220,24 @@ double estimate_direct(const Convolution& conv) {
 }
 
 void run_direct(const Convolution& conv, Range filters) {
-  if (is_pointwise(conv) && conv.output_pixels() <= kFewPixels && conv.channels >= 16 * kLanes) {
-    return run_dot_products(conv, filters);
-  }
-  const Blocking blocking = choose_blocking(conv, !is_pointwise(conv));
-  for_each_part(conv, blocking, conv.output_pixels(), filters, 0,
+  const Blocking blocking = choose_blocking(conv);
+  const bool in_output = conv.output.is_float() && !conv.residual && conv.sample_bias == nullptr;
+  const int64_t sum_floats =
+      in_output ? 0 : std::min(conv.output_pixels(), kMostPixels) * conv.filters;
+  const int64_t extra_floats = round_up(sum_floats, kLineFloats);
+  for_each_part(conv, blocking, conv.output_pixels(), filters, extra_floats,
                 [&](Range rows, Range columns, float* scratch) {
-                  run_task(conv, blocking, rows, columns, scratch);
+                  float* const sums =
+                      in_output ? conv.output.as<float>() + rows.first * conv.filters : scratch;
+                  sum_patches(conv, blocking, rows, columns, sums, scratch + extra_floats);
+                  for (int64_t i = 0; !in_output && i < rows.count; ++i)
+                    finish_pixel(conv, rows.first + i, columns,
+                                 sums + i * conv.filters + columns.first);
                 });
 }
 
 void run_listed(const Convolution& conv, std::span<const int64_t> pixels) {
-  const Blocking blocking = choose_blocking(conv, /*must_gather=*/true);
+  const Blocking blocking = choose_blocking(conv);
   const int64_t sum_floats = kMostPixels * conv.filters;
   for_each_part(conv, blocking, std::ssize(pixels), {0, conv.filters}, sum_floats,
                 [&](Range rows, Range columns, float* scratch) {

@@ -33,10 +33,12 @@ struct PixelSummary {
   bool fine = false;  // whether a value needs its last two bits, which whole numbers leave unused
 };
 
-// Adds some channels of pixels as `read_pixels` wrote them.
-inline void summarize_pixels(const float* pixel, int64_t stride, int64_t pixels, int64_t channels,
-                             PixelSummary* summaries) {
-  const hn::RebindToUnsigned<Floats> words;
+// Adds some channels of pixels as `read_pixels` wrote them from elements of `type`.
+inline void summarize_pixels(Element type, const float* pixel, int64_t stride, int64_t pixels,
+                             int64_t channels, PixelSummary* summaries) {
+  const Unsigned words;
+  const int unused = type == Element::kBFloat16 ? 16 : type == Element::kFloat16 ? 13 : 0;
+  const auto fine_bits = hn::Set(words, (4 << unused) - 1);
   for (int64_t x = 0; x < pixels; ++x, pixel += stride) {
     Vector energy = splat(0);
     Vector bits = splat(0);
@@ -46,7 +48,7 @@ inline void summarize_pixels(const float* pixel, int64_t stride, int64_t pixels,
       energy = hn::MulAdd(value, value, energy);
       bits = hn::Or(bits, value);
     });
-    const auto last_bits = hn::And(hn::BitCast(words, bits), hn::Set(words, 3));
+    const auto last_bits = hn::And(hn::BitCast(words, bits), fine_bits);
     summaries[x].energy += sum_of(energy);
     summaries[x].fine |= !hn::AllTrue(words, hn::Eq(last_bits, hn::Zero(words)));
   }

@@ -5,7 +5,8 @@
 
 namespace polytrace::cpu {
 
-inline constexpr int64_t kLineFloats = 16;  // in one cache line
+inline constexpr int64_t kLineBytes = 64;  // in one cache line
+inline constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
 
 constexpr int64_t divide_up(int64_t count, int64_t divisor) {
   return (count + divisor - 1) / divisor;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "backends/cpu/elements.h"
 #include "backends/cpu/integers.h"
 
 namespace polytrace::cpu {
@@ -11,26 +12,28 @@ namespace polytrace::cpu {
 class Lookahead {
  public:
   // Lines beyond `capacity` are left to the hardware.
-  Lookahead(const float** storage, int64_t capacity)
+  Lookahead(const void** storage, int64_t capacity)
       : next_(storage), end_(storage), limit_(storage + capacity) {}
 
-  void add(const float* first, int64_t floats) {
-    const int64_t lines = std::min(divide_up(floats, kLineFloats), limit_ - end_);
-    for (int64_t line = 0; line < lines; ++line) end_[line] = first + line * kLineFloats;
+  void add(Source first, int64_t count) {
+    const int64_t lines =
+        std::min(divide_up(count * size_of(first.type), kLineBytes), limit_ - end_);
+    for (int64_t line = 0; line < lines; ++line) end_[line] = first.bytes + line * kLineBytes;
     end_ += lines;
   }
 
   void spread_over(int64_t steps) { lines_per_step_ = divide_up(end_ - next_, steps); }
 
   void step() {
-    const float** stop = next_ + std::min(lines_per_step_, end_ - next_);
+    if (next_ == end_) return;
+    const void** stop = next_ + std::min(lines_per_step_, end_ - next_);
     for (; next_ != stop; ++next_) __builtin_prefetch(*next_, 0, 2);
   }
 
  private:
-  const float** next_;
-  const float** end_;
-  const float** limit_;
+  const void** next_;
+  const void** end_;
+  const void** limit_;
   int64_t lines_per_step_ = 0;
 };
 

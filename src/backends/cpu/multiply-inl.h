@@ -6,8 +6,9 @@
 #define POLYTRACE_MULTIPLY_INL_H
 #endif
 
+#include "backends/cpu/elements-inl.h"
+#include "backends/cpu/linear.h"
 #include "backends/cpu/lookahead.h"
-#include "backends/cpu/vectors-inl.h"
 
 namespace polytrace::cpu::HWY_NAMESPACE {
 
@@ -29,6 +30,7 @@ struct Product {
   const float* bias = nullptr;        // one row
   const float* addend = nullptr;      // with the stride of `out`, and may be `out`
   const float* next_panel = nullptr;  // to prefetch
+  Words words = Words::kFloats;       // of `left` and `panel`, in which the depth counts
 };
 
 // How often `multiply` steps its lookahead.

@@ -54,7 +54,47 @@ HWY_INLINE void store_sums(const Product& product, int64_t first_row,
   if (!whole) store_partial_sums(product, {first_row, kRows}, partial);
 }
 
-template <int kRows, int kVectors>
+// The sums of int16 pairs are int32. Only a processor that has the instruction for bfloat16 pairs
+// is given them, so the other targets' form serves the tests.
+template <Words kWords>
+HWY_INLINE Vector add_product(Vector a, Vector b, Vector sum) {
+  if constexpr (kWords == Words::kFloats) {
+    return hn::MulAdd(a, b, sum);
+  } else if constexpr (kWords == Words::kBFloat16Pairs) {
+#if HWY_TARGET == HWY_AVX3
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#else
+    const Vector upper = hn::BitCast(Floats(), hn::Set(Unsigned(), 0xffff0000));
+    const auto lower = [](Vector x) POLYTRACE_INLINE {
+      return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::BitCast(Unsigned(), x)));
+    };
+    return hn::MulAdd(lower(a), lower(b), hn::MulAdd(hn::And(a, upper), hn::And(b, upper), sum));
+#endif
+  } else {
+#if HWY_TARGET == HWY_AVX2
+    // One statement, or GCC puts the additions off and runs out of registers.
+    __m256 product;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+        : "+x"(sum.raw), "=&x"(product)
+        : "x"(a.raw), "x"(b.raw));
+    return sum;
+#else
+    const auto x = hn::BitCast(Signed(), a);
+    const auto y = hn::BitCast(Signed(), b);
+#if HWY_TARGET == HWY_AVX3
+    const hn::Vec<Signed> product{_mm512_madd_epi16(x.raw, y.raw)};
+#else
+    const auto product =
+        hn::ShiftRight<16>(x) * hn::ShiftRight<16>(y) +
+        hn::ShiftRight<16>(hn::ShiftLeft<16>(x)) * hn::ShiftRight<16>(hn::ShiftLeft<16>(y));
+#endif
+    return hn::BitCast(Floats(), hn::BitCast(Signed(), sum) + product);
+#endif
+  }
+}
+
+template <Words kWords, int kRows, int kVectors>
 HWY_INLINE void add_outer_product(const float* const (&left)[kRows], int64_t k, const float* panel,
                                   Vector (&sums)[kRows][kVectors]) {
   Vector right[kVectors];
@@ -64,7 +104,8 @@ HWY_INLINE void add_outer_product(const float* const (&left)[kRows], int64_t k, 
   for (int row = 0; row < kRows; ++row) {
     const Vector factor = splat(left[row][k]);
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(factor, right[v], sums[row][v]);
+    for (int v = 0; v < kVectors; ++v)
+      sums[row][v] = add_product<kWords>(factor, right[v], sums[row][v]);
   }
 }
 
@@ -75,7 +116,7 @@ HWY_INLINE void prefetch_row(const float* row) {
     __builtin_prefetch(row + i, 0, kLocality);
 }
 
-template <int kRows, int kVectors>
+template <Words kWords, int kRows, int kVectors>
 void multiply_blocks(const Product& product, Range rows, Lookahead& lookahead) {
   const int64_t stride = product.left_stride;
   const float* next_panel = product.next_panel != nullptr ? product.next_panel : product.panel;
@@ -107,33 +148,45 @@ void multiply_blocks(const Product& product, Range rows, Lookahead& lookahead) {
       // Unrolled any further, the loop makes GCC spill sums.
 #pragma GCC unroll 1
       for (int64_t k = 0; k < kLineFloats; k += 2) {
-        add_outer_product(left, k, panel, sums);
-        add_outer_product(left, k + 1, panel, sums);
+        add_outer_product<kWords>(left, k, panel, sums);
+        add_outer_product<kWords>(left, k + 1, panel, sums);
       }
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) left[row] = opaque(left[row] + kLineFloats);
       panel += kLineFloats * kVectors * kLanes;
     }
     if (depth > 0) lookahead.step();
-    for (int64_t k = 0; k < depth; ++k) add_outer_product(left, k, panel, sums);
+    for (int64_t k = 0; k < depth; ++k) add_outer_product<kWords>(left, k, panel, sums);
+    if constexpr (kWords == Words::kInt16Pairs) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        Vector& sum = sums[i / kVectors][i % kVectors];
+        sum = hn::ConvertTo(Floats(), hn::BitCast(Signed(), sum));
+      }
+    }
     store_sums(product, first_row, sums);
   }
 }
 
+constexpr int kShapeCount = kBlockRows * kPanelVectors;
+
 template <int... kIndex>
 constexpr auto list_block_shapes(std::integer_sequence<int, kIndex...> /*indices*/) {
-  return std::array{&multiply_blocks<kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
+  return std::array{
+      &multiply_blocks<Words{kIndex / kShapeCount}, kIndex % kShapeCount / kPanelVectors + 1,
+                       kIndex % kPanelVectors + 1>...};
 }
 
 }  // namespace
 
 void multiply(const Product& product, Lookahead& lookahead) {
   static constexpr auto kShapes =
-      list_block_shapes(std::make_integer_sequence<int, kBlockRows * kPanelVectors>());
+      list_block_shapes(std::make_integer_sequence<int, 3 * kShapeCount>());
+  const auto* shapes = kShapes.data() + static_cast<int64_t>(product.words) * kShapeCount;
   const int64_t vectors = divide_up(product.columns, kLanes);
   const auto run = [&](int64_t height, Range rows) {
     if (rows.count > 0)
-      kShapes[(height - 1) * kPanelVectors + vectors - 1](product, rows, lookahead);
+      shapes[(height - 1) * kPanelVectors + vectors - 1](product, rows, lookahead);
   };
   // A short block would wait on its own sums, so the last two blocks share their rows evenly.
   const int64_t rest = product.rows % kBlockRows;

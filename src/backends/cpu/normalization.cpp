@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/normalization.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/elements-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace polytrace::cpu::HWY_NAMESPACE {
@@ -20,8 +20,8 @@ struct Moments {
   double squares = 0;
 };
 
-template <int kRows>
-HWY_INLINE void add_deviations(const float* rows, const float* origin, int64_t width, float* sums,
+template <int kRows, class T>
+HWY_INLINE void add_deviations(const T* rows, const T* origin, int64_t width, float* sums,
                                float* squares) {
   for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
     const Vector center = load(origin + i, lanes);
@@ -40,7 +40,8 @@ HWY_INLINE void add_deviations(const float* rows, const float* origin, int64_t w
 
 // Adds the moments of a matrix, whose columns form equal groups. Floats only ever sum the distances
 // from a nearby row, so a large mean cancels in double precision. `scratch` holds two padded rows.
-void add_moments(const float* matrix, int64_t rows, int64_t width, int64_t groups, float* scratch,
+template <class T>
+void add_moments(const T* matrix, int64_t rows, int64_t width, int64_t groups, float* scratch,
                  Moments* moments) {
   constexpr int64_t kRowsPerOrigin = 256;
   constexpr int kRowsAtOnce = 8;
@@ -50,7 +51,7 @@ void add_moments(const float* matrix, int64_t rows, int64_t width, int64_t group
   float* const squares = scratch + padded;
   for (int64_t first = 0; first < rows; first += kRowsPerOrigin) {
     const int64_t count = std::min(kRowsPerOrigin, rows - first);
-    const float* origin = matrix + first * width;
+    const T* origin = matrix + first * width;
     std::fill_n(scratch, 2 * padded, 0.0F);
     int64_t row = 0;
     for (; row + kRowsAtOnce <= count; row += kRowsAtOnce) {
@@ -62,7 +63,7 @@ void add_moments(const float* matrix, int64_t rows, int64_t width, int64_t group
     for (int64_t group = 0; group < groups; ++group) {
       Moments total = moments[group];
       for (int64_t i = group * group_width; i < (group + 1) * group_width; ++i) {
-        const double center = origin[i];
+        const double center = static_cast<float>(origin[i]);
         const double sum = center * static_cast<double>(count) + sums[i];
         total.sum += sum;
         total.squares += center * (sum + sums[i]) + squares[i];
@@ -86,20 +87,24 @@ void write_affine(const GroupNorm& norm, int64_t group, const Moments& moments, 
   }
 }
 
-// Several rows at once, since each is one long chain of dependent operations.
+// Several rows at once, since each is one long chain of dependent operations. `spare` has room for
+// twice as many, unless all types are float32.
 template <int kRows>
-void normalize_rows(const LayerNorm& norm, int64_t first_row) {
+void normalize_rows(const LayerNorm& norm, int64_t first_row, float* spare) {
   const int64_t width = norm.width;
   const int64_t first = first_row * width;
+  const int64_t count = kRows * width;
   const NormParameters parameters = norm.parameters;
-  const float* rows = norm.input + first;
-  float* const out = norm.output + first;
-  if (norm.residual != nullptr) {
-    for_each_vector(kRows * width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-      store(load(rows + i, lanes) + load(norm.residual + first + i, lanes), norm.sum + first + i,
-            lanes);
+  const float* rows = floats_of(norm.input + first, count, spare);
+  float* const out = norm.output.is_float() ? norm.output.as<float>() + first : spare;
+  if (norm.residual) {
+    const float* const other = floats_of(norm.residual + first, count, spare + count);
+    with_type(norm.sum + first, [&](auto* sum) POLYTRACE_INLINE {
+      for_each_vector(count, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+        store(load(rows + i, lanes) + load(other + i, lanes), sum + i, lanes);
+      });
+      rows = floats_of({sum, norm.sum.type}, count, spare);
     });
-    rows = norm.sum + first;
   }
 
   const Floats tag;
@@ -110,7 +115,7 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row) {
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) mean[row] = correction[row] = scale[row] = splat(0);
 
-  for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+  for_each_vector(norm.centers ? width : 0, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
 #pragma GCC unroll 4
     for (int row = 0; row < kRows; ++row) mean[row] += load(rows + row * width + i, lanes);
   });
@@ -128,7 +133,7 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row) {
   });
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) {
-    correction[row] = hn::SumOfLanes(tag, correction[row]) * share;
+    correction[row] = norm.centers ? hn::SumOfLanes(tag, correction[row]) * share : splat(0);
     const Vector variance =
         hn::SumOfLanes(tag, scale[row]) * share - correction[row] * correction[row];
     scale[row] = splat(1) / hn::Sqrt(hn::Abs(variance) + splat(static_cast<float>(parameters.eps)));
@@ -145,6 +150,7 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row) {
       store(hn::MulAdd(deviation * scale[row], weight, bias), out + row * width + i, lanes);
     }
   });
+  if (out == spare) narrow(out, count, norm.output + first);
 }
 
 }  // namespace
@@ -165,15 +171,16 @@ void run_group_norm(const GroupNorm& norm, float* affine) {
   const Scratch<float> scratch(workers * scratch_floats);
   const Scratch<Moments> moments(matrices * slabs * groups);
   for_each_task(matrices * slabs, workers, [&](int64_t task, int64_t worker) {
-    const float* matrix = norm.input + task / slabs * floats;
     const Range slab = rows.part(task % slabs, slabs);
     float* own = scratch.data() + worker * scratch_floats;
     Moments* result = moments.data() + task * groups;
     std::uninitialized_fill_n(result, groups, Moments{});
-    add_moments(matrix + slab.first * width, slab.count, width, groups, own, result);
-    if (slab.end() == rows.count && floats % width != 0) {
-      add_moments(matrix + rows.count * width, 1, floats % width, 1, own, result);
-    }
+    with_type(norm.input + task / slabs * floats, [&](const auto* matrix) HWY_ATTR {
+      add_moments(matrix + slab.first * width, slab.count, width, groups, own, result);
+      if (slab.end() == rows.count && floats % width != 0) {
+        add_moments(matrix + rows.count * width, 1, floats % width, 1, own, result);
+      }
+    });
   });
 
   for (int64_t index = 0; index < matrices * groups; ++index) {
@@ -191,10 +198,18 @@ void run_group_norm(const GroupNorm& norm, float* affine) {
 void run_layer_norm(const LayerNorm& norm) {
   constexpr int64_t kRowsAtOnce = 4;
   const double cycles = kRowsAtOnce * (0.5 * static_cast<double>(norm.width) + 20);
-  for_each_row(norm.rows / kRowsAtOnce, cycles,
-               [&](int64_t index) { normalize_rows<kRowsAtOnce>(norm, index * kRowsAtOnce); });
-  for (int64_t row = norm.rows - norm.rows % kRowsAtOnce; row < norm.rows; ++row)
-    normalize_rows<1>(norm, row);
+  const int64_t workers = workers_for(cycles * static_cast<double>(norm.rows) / kRowsAtOnce);
+  const int64_t tasks = workers > 1 ? 4 * workers : 1;
+  const int64_t floats = round_up(2 * kRowsAtOnce * norm.width, kLineFloats);
+  const Scratch<float> spares(workers * floats);
+  for_each_task(tasks, workers, [&](int64_t task, int64_t worker) {
+    const Range rows = Range{0, norm.rows}.part(task, tasks, kRowsAtOnce);
+    float* const spare = spares.data() + worker * floats;
+    int64_t row = rows.first;
+    for (; row + kRowsAtOnce <= rows.end(); row += kRowsAtOnce)
+      normalize_rows<kRowsAtOnce>(norm, row, spare);
+    for (; row < rows.end(); ++row) normalize_rows<1>(norm, row, spare);
+  });
 }
 
 }  // namespace polytrace::cpu::HWY_NAMESPACE

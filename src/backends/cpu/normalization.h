@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "backends/cpu/elements.h"
+
 namespace polytrace::cpu {
 
 // Either pointer may be null.
@@ -17,7 +19,7 @@ struct GroupNorm {
   int64_t pixels;
   int64_t groups;
   bool channels_last;  // or contiguous
-  const float* input;
+  Source input;
   NormParameters parameters;
 };
 
@@ -28,11 +30,12 @@ void group_norm_affine(const GroupNorm& norm, float* affine);
 struct LayerNorm {
   int64_t rows;
   int64_t width;
-  const float* input;
-  const float* residual;
+  Source input;
+  Source residual;
   NormParameters parameters;
-  float* sum;
-  float* output;
+  Target sum;
+  Target output;
+  bool centers = true;  // or is an RMSNorm
 };
 
 void layer_norm(const LayerNorm& norm);

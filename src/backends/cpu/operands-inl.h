@@ -7,8 +7,8 @@
 #endif
 
 #include "backends/cpu/convolution.h"
+#include "backends/cpu/elements-inl.h"
 #include "backends/cpu/lookahead.h"
-#include "backends/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace polytrace::cpu::HWY_NAMESPACE {
@@ -17,14 +17,14 @@ namespace polytrace::cpu::HWY_NAMESPACE {
 inline double read_cycles(const Convolution& conv) { return conv.silu ? 8 : 2; }
 
 // Copies whole vectors, except at the very end of the frame. `map` changes each of them.
-template <class Map>
-HWY_INLINE void copy_pixels(const Convolution& conv, int64_t channels, const float* row,
-                            const float* input_end, Range columns, int64_t count, float* to,
+template <class T, class Map>
+HWY_INLINE void copy_pixels(const Convolution& conv, int64_t channels, const T* row,
+                            const T* input_end, Range columns, int64_t count, float* to,
                             int64_t to_stride, const Map& map) {
   const int halving = conv.upsampled ? 1 : 0;
   const int64_t next_row = conv.x.source * channels;
   for (int64_t x = columns.first; x < columns.end(); ++x, to += to_stride) {
-    const float* from = row + (x >> halving) * channels;
+    const T* from = row + (x >> halving) * channels;
     for_each_vector(count, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
       __builtin_prefetch(from + next_row + i, 0, 2);
       const Vector value = load(from + i, lanes == kLanes ? lanes : input_end - from - i);
@@ -44,9 +44,9 @@ HWY_INLINE void for_each_frame(const Convolution& conv, Range channels, const au
 }
 
 // `read_pixels` for one frame, of `width` channels.
-HWY_INLINE void read_frame(const Convolution& conv, int64_t sample, const float* frame,
-                           int64_t width, int64_t y, Range columns, Range channels, float* to,
-                           int64_t to_stride) {
+template <class T>
+HWY_INLINE void read_frame(const Convolution& conv, int64_t sample, const T* frame, int64_t width,
+                           int64_t y, Range columns, Range channels, float* to, int64_t to_stride) {
   const int64_t count = channels.count;
   const auto write_zeros = [&](int64_t begin, int64_t end) POLYTRACE_INLINE {
     for (int64_t x = begin; x < end; ++x) {
@@ -60,8 +60,8 @@ HWY_INLINE void read_frame(const Convolution& conv, int64_t sample, const float*
     return write_zeros(columns.first, columns.end());
 
   write_zeros(columns.first, first);
-  const float* row = frame + (conv.upsampled ? y / 2 : y) * conv.x.source * width + channels.first;
-  const float* end = frame + conv.y.source * conv.x.source * width;
+  const T* row = frame + (conv.upsampled ? y / 2 : y) * conv.x.source * width + channels.first;
+  const T* end = frame + conv.y.source * conv.x.source * width;
   const auto copy = [&](const auto& map) POLYTRACE_INLINE {
     copy_pixels(conv, width, row, end, inside, count, to + (first - columns.first) * to_stride,
                 to_stride, map);
@@ -83,10 +83,11 @@ HWY_INLINE void read_frame(const Convolution& conv, int64_t sample, const float*
 // Writes some channels of a run of pixels, as the kernel sees them: after the affine map and the
 // upsampling, and zero outside the image. A pixel's last vector is written whole, and may end in
 // values of no meaning.
-inline void read_pixels(const Convolution& conv, int64_t sample, int64_t y, Range columns,
-                        Range channels, float* to, int64_t to_stride) {
+template <class T>
+HWY_NOINLINE void read_pixels(const Convolution& conv, const T* input, int64_t sample, int64_t y,
+                              Range columns, Range channels, float* to, int64_t to_stride) {
   if (conv.time.frames == nullptr) {
-    const float* image = conv.input + sample * conv.y.source * conv.x.source * conv.channels;
+    const T* image = input + sample * conv.y.source * conv.x.source * conv.channels;
     return read_frame(conv, sample, image, conv.channels, y, columns, channels, to, to_stride);
   }
   // What is written past a pixel's end must not fall on what the next has already.
@@ -94,23 +95,31 @@ inline void read_pixels(const Convolution& conv, int64_t sample, int64_t y, Rang
   const int64_t step = (width | channels.first | channels.count) % kLanes == 0 ? columns.count : 1;
   for (int64_t x = 0; x < columns.count; x += step) {
     for_each_frame(conv, channels, [&](int64_t tap, Range within, int64_t offset) HWY_ATTR {
-      read_frame(conv, sample, conv.frame(sample, tap), width, y, {columns.first + x, step}, within,
-                 to + x * to_stride + offset, to_stride);
+      read_frame(conv, sample, conv.frame(sample, tap).as<T>(), width, y, {columns.first + x, step},
+                 within, to + x * to_stride + offset, to_stride);
     });
   }
 }
 
+HWY_INLINE void read_pixels(const Convolution& conv, int64_t sample, int64_t y, Range columns,
+                            Range channels, float* to, int64_t to_stride) {
+  with_type(conv.input, [&](const auto* input) POLYTRACE_INLINE {
+    read_pixels(conv, input, sample, y, columns, channels, to, to_stride);
+  });
+}
+
 // One channel's taps lie together, but apart from the next channel's. They are read in whole groups
 // of four, with some that belong to another moment.
-inline void pack_weights_in_time(const Convolution& conv, Range filters, Range channels,
-                                 float* to) {
+template <class T>
+void pack_weights_in_time(const Convolution& conv, const T* weights, Range filters, Range channels,
+                          float* to) {
   const int64_t taps = conv.taps();
   const int64_t filter_stride = conv.frame_channels() * conv.time.kernel * taps;
   const int64_t read = std::min(round_up(taps, 4), filter_stride);
   const int64_t width = round_up(filters.count, kLanes);
   const int64_t tap_stride = channels.count * width;
   for (int64_t lane = 0; lane < filters.count; lane += kLanes) {
-    const float* from = conv.weight + (filters.first + lane) * filter_stride;
+    const T* from = weights + (filters.first + lane) * filter_stride;
     for_each_frame(conv, channels, [&](int64_t moment, Range within, int64_t offset) HWY_ATTR {
       for (int64_t i = 0; i < within.count; ++i) {
         const int64_t first =
@@ -127,15 +136,16 @@ inline void pack_weights_in_time(const Convolution& conv, Range filters, Range c
   }
 }
 
-// Transposes some weights to [tap, channel, filter], the filters padded to whole vectors.
-inline void pack_weights(const Convolution& conv, Range filters, Range channels, float* to) {
-  if (conv.time.kernel > 1) return pack_weights_in_time(conv, filters, channels, to);
+template <class T>
+HWY_NOINLINE void pack_weights(const Convolution& conv, const T* weights, Range filters,
+                               Range channels, float* to) {
+  if (conv.time.kernel > 1) return pack_weights_in_time(conv, weights, filters, channels, to);
   const int64_t taps = conv.taps();
   const int64_t filter_stride = conv.channels * taps;
   const int64_t width = round_up(filters.count, kLanes);
   const int64_t tap_stride = channels.count * width;
   for (int64_t lane = 0; lane < filters.count; lane += kLanes) {
-    const float* from = conv.weight + (filters.first + lane) * filter_stride;
+    const T* from = weights + (filters.first + lane) * filter_stride;
     const int64_t rows = filters.count - lane;
     float* next = to + lane;
     if (conv.weight_channels_last || taps == 1) {
@@ -161,21 +171,28 @@ inline void pack_weights(const Convolution& conv, Range filters, Range channels,
   }
 }
 
+// Transposes some weights to [tap, channel, filter], the filters padded to whole vectors.
+HWY_INLINE void pack_weights(const Convolution& conv, Range filters, Range channels, float* to) {
+  with_type(conv.weight, [&](const auto* weights) POLYTRACE_INLINE {
+    pack_weights(conv, weights, filters, channels, to);
+  });
+}
+
 inline void expect_weights(const Convolution& conv, Range filters, Range channels,
                            Lookahead& lookahead) {
   if (conv.time.kernel > 1) {
-    const int64_t floats = conv.time.kernel * conv.taps();
+    const int64_t size = conv.time.kernel * conv.taps();
     return for_each_frame(conv, channels, [&](int64_t /*tap*/, Range within, int64_t /*offset*/) {
       for (int64_t filter = filters.first; filter < filters.end(); ++filter)
-        lookahead.add(conv.weight + (filter * conv.frame_channels() + within.first) * floats,
-                      within.count * floats);
+        lookahead.add(conv.weight + (filter * conv.frame_channels() + within.first) * size,
+                      within.count * size);
     });
   }
   const int64_t runs = conv.weight_channels_last ? conv.taps() : 1;
-  const int64_t floats = conv.taps() / runs;  // of one channel in one run
+  const int64_t size = conv.taps() / runs;  // of one channel in one run
   for (int64_t run = filters.first * runs; run < filters.end() * runs; ++run) {
-    lookahead.add(conv.weight + (run * conv.channels + channels.first) * floats,
-                  channels.count * floats);
+    lookahead.add(conv.weight + (run * conv.channels + channels.first) * size,
+                  channels.count * size);
   }
 }
 

@@ -1,6 +1,7 @@
 // The CPU's kernels for the operators in src/ops, whose references say what they compute.
 //
-// They take float32 tensors of any strides. Images come back channels-last and everything else
+// They take tensors of any strides in float32, bfloat16 or float16, compute in float32 and round
+// once. Images come back channels-last and everything else
 // contiguous, in the arena.
 #pragma once
 
@@ -9,12 +10,15 @@
 #include <optional>
 #include <string_view>
 
+#include "backends/cpu/elements.h"
+
 namespace polytrace::cpu::operators {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
 at::Tensor group_norm_affine(const at::Tensor& input, int64_t groups, const OptionalTensor& weight,
-                             const OptionalTensor& bias, double eps);
+                             const OptionalTensor& bias, double eps,
+                             std::optional<at::ScalarType> dtype = {});
 // The rest of a group normalization. Rank 3 or more; the result has its channels innermost.
 at::Tensor apply_affine(const at::Tensor& input, const at::Tensor& affine, bool silu);
 
@@ -26,18 +30,29 @@ at::Tensor conv3d(const at::Tensor& input, const at::Tensor& weight, const Optio
                   at::IntArrayRef stride, at::IntArrayRef padding, const OptionalTensor& earlier,
                   const OptionalTensor& residual);
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
-                  const OptionalTensor& residual);
+                  const OptionalTensor& residual, const OptionalTensor& scales = {},
+                  const std::optional<std::vector<at::Tensor>>& operands = {},
+                  std::string_view epilogue = {}, at::ArrayRef<double> constants = {},
+                  bool int8 = false);
+// A 1x1 convolution of dense channels-last images, as a linear layer.
+void mix_channels(Source pixels, const at::Tensor& weight, const OptionalTensor& bias,
+                  Source residual, const at::Tensor& output);
 
 // In the result's memory the heads of one query lie side by side.
-at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     std::optional<double> scale, bool unfused);
+at::Tensor attention(at::TensorList queries, at::TensorList keys, at::TensorList values,
+                     std::optional<double> scale, bool unfused, const OptionalTensor& mask = {},
+                     bool causal = false);
 at::Tensor geglu(const at::Tensor& input);
 // The result is laid out like the first input that has its sizes.
 at::Tensor pointwise(at::TensorList inputs, std::string_view formula,
-                     at::ArrayRef<double> constants);
+                     at::ArrayRef<double> constants, std::optional<at::ScalarType> dtype);
+at::Tensor rotary(at::TensorList parts, const at::Tensor& cosines, const at::Tensor& sines,
+                  bool halves, int64_t dim, std::optional<at::ScalarType> dtype);
 
 at::Tensor layer_norm(const at::Tensor& input, const OptionalTensor& weight,
                       const OptionalTensor& bias, double eps);
+at::Tensor rms_norm(const at::Tensor& input, const OptionalTensor& weight, double eps,
+                    std::optional<at::ScalarType> dtype);
 std::tuple<at::Tensor, at::Tensor> add_layer_norm(const at::Tensor& input,
                                                   const at::Tensor& residual,
                                                   const OptionalTensor& weight,

@@ -1,5 +1,6 @@
 #include "backends/cpu/pointwise.h"
 
+#include "backends/cpu/scratch.h"
 #include "backends/cpu/threads.h"
 #include "ops/formula.h"
 
@@ -7,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/pointwise.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/elements-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace polytrace::cpu::HWY_NAMESPACE {
@@ -37,21 +38,24 @@ constexpr int64_t kBlockFloats = 1024;
 
 // The input's part of a block as dense floats: where it lies, or else in `spare`.
 const float* read_block(const Strided& input, Range rows, Range columns, float* spare) {
-  const float* from =
-      input.data + rows.first * input.row_stride + columns.first * input.column_stride;
+  Source from = input.data + (rows.first * input.row_stride + columns.first * input.column_stride);
   if (input.column_stride == 1 && (rows.count == 1 || input.row_stride == columns.count))
-    return from;
+    return floats_of(from, rows.count * columns.count, spare);
   float* to = spare;
-  for (int64_t row = 0; row < rows.count; ++row, from += input.row_stride, to += columns.count) {
-    if (input.column_stride == 0) {
-      for (int64_t i = 0; i < columns.count; i += kLanes) store(splat(*from), to + i);
-    } else if (input.column_stride == 1) {
-      for_each_vector(columns.count, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-        store(load(from + i, lanes), to + i);
-      });
+  for (int64_t row = 0; row < rows.count; ++row, to += columns.count) {
+    if (input.column_stride == 1) {
+      widen(from, columns.count, to);
     } else {
-      for (int64_t i = 0; i < columns.count; ++i) to[i] = from[i * input.column_stride];
+      with_type(from, [&](const auto* values) POLYTRACE_INLINE {
+        if (input.column_stride == 0) {
+          const Vector value = splat(static_cast<float>(*values));
+          for (int64_t i = 0; i < columns.count; i += kLanes) store(value, to + i);
+        } else {
+          for (int64_t i = 0; i < columns.count; ++i) to[i] = values[i * input.column_stride];
+        }
+      });
     }
+    from = from + input.row_stride;
   }
   return spare;
 }
@@ -75,6 +79,19 @@ void apply_step(char step, const float* a, const float* b, int64_t count, float*
       return map([](Vector x, Vector /*same*/) POLYTRACE_INLINE { return gelu(x); });
     case ops::formula::kTanhGelu:
       return map([](Vector x, Vector /*same*/) POLYTRACE_INLINE { return tanh_gelu(x); });
+    case ops::formula::kSigmoid:
+      return map([](Vector x, Vector /*same*/) POLYTRACE_INLINE {
+        return hn::IfThenElse(hn::IsNaN(x), x,
+                              splat(1) / (splat(1) + power_of_two(x * splat(-kLog2E))));
+      });
+    case ops::formula::kRelu:
+      return map([](Vector x, Vector /*same*/)
+                     POLYTRACE_INLINE { return hn::IfThenZeroElse(x < splat(0), x); });
+    case ops::formula::kToBFloat16:
+      return map([](Vector x, Vector /*same*/)
+                     POLYTRACE_INLINE { return round_to<c10::BFloat16>(x); });
+    case ops::formula::kToFloat16:
+      return map([](Vector x, Vector /*same*/) POLYTRACE_INLINE { return round_to<c10::Half>(x); });
     default:  // a product or a square
       return map([](Vector x, Vector y) POLYTRACE_INLINE { return x * y; });
   }
@@ -85,6 +102,8 @@ void evaluate_block(const Sweep& sweep, Range rows, Range columns) {
   const float* stack[ops::formula::kMostDepth] = {};
   const int64_t count = rows.count * columns.count;
   const double* constant = sweep.constants.data();
+  const Target output = sweep.output + (rows.first * sweep.output_stride + columns.first);
+  const bool is_dense = rows.count == 1 || sweep.output_stride == columns.count;
   int64_t depth = 0;
   for (const char& step : sweep.formula) {
     if (const auto input = ops::formula::input_of(step)) {
@@ -95,21 +114,24 @@ void evaluate_block(const Sweep& sweep, Range rows, Range columns) {
     } else {
       const float* const last = stack[--depth];
       if (ops::formula::kBinary.find(step) != std::string_view::npos) --depth;
-      float* const to = &step == &sweep.formula.back()
-                            ? sweep.output + rows.first * sweep.output_stride + columns.first
+      float* const to = &step == &sweep.formula.back() && is_dense && output.is_float()
+                            ? output.as<float>()
                             : spare[depth];
       apply_step(step, stack[depth], last, count, to);
       stack[depth] = to;
     }
     ++depth;
   }
+  if (stack[0] == output.as<float>()) return;
+  if (is_dense) return narrow(stack[0], count, output);
+  for (int64_t row = 0; row < rows.count; ++row)
+    narrow(stack[0] + row * columns.count, columns.count, output + row * sweep.output_stride);
 }
 
 }  // namespace
 
 void run_sweep(const Sweep& sweep) {
-  const bool joins_rows = sweep.output_stride == sweep.columns && sweep.columns < kBlockFloats;
-  const int64_t height = joins_rows ? kBlockFloats / sweep.columns : 1;
+  const int64_t height = std::max<int64_t>(kBlockFloats / sweep.columns, 1);
   for (int64_t row = 0; row < sweep.rows; row += height) {
     for (int64_t column = 0; column < sweep.columns; column += kBlockFloats) {
       evaluate_block(sweep, Range{0, sweep.rows}.piece(row, height),
@@ -118,32 +140,73 @@ void run_sweep(const Sweep& sweep) {
   }
 }
 
-void run_affine(const Matrices& input, const float* affine, bool with_silu, float* output) {
+void run_affine(const Matrices& input, const float* affine, bool with_silu, Target output) {
   const int64_t width = input.columns;
   for_each_row(input.count * input.rows, static_cast<double>(width), [&](int64_t row) HWY_ATTR {
-    const float* from = input.data + row * width;
     const float* scale = affine + row / input.rows * 2 * width;
-    float* to = output + row * width;
-    for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-      const Vector x =
-          hn::MulAdd(load(from + i, lanes), load(scale + i, lanes), load(scale + width + i, lanes));
-      store(with_silu ? silu(x) : x, to + i, lanes);
+    with_type(output + row * width, [&]<class T>(T* to) POLYTRACE_INLINE {
+      const T* from = input.data.as<T>() + row * width;
+      for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+        const Vector x = hn::MulAdd(load(from + i, lanes), load(scale + i, lanes),
+                                    load(scale + width + i, lanes));
+        store(with_silu ? silu(x) : x, to + i, lanes);
+      });
     });
   });
 }
 
-void run_geglu(const float* input, int64_t rows, int64_t width, float* output) {
+void run_geglu(Source input, int64_t rows, int64_t width, Target output) {
   for_each_row(rows, 2 * static_cast<double>(width), [&](int64_t row) HWY_ATTR {
-    const float* values = input + row * 2 * width;
-    const float* gates = values + width;
-    float* out = output + row * width;
-    for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-      store(load(values + i, lanes) * gelu(load(gates + i, lanes)), out + i, lanes);
+    with_type(output + row * width, [&]<class T>(T* out) POLYTRACE_INLINE {
+      const T* values = input.as<T>() + row * 2 * width;
+      const T* gates = values + width;
+      for_each_vector(width, [=](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+        store(load(values + i, lanes) * gelu(load(gates + i, lanes)), out + i, lanes);
+      });
     });
   });
 }
 
-void run_transpose(const Matrices& input, float* output) {
+void run_rotation(const Rotation& rotation) {
+  const auto& sizes = rotation.sizes;
+  const int64_t width = sizes[3];
+  const int64_t reach = rotation.halves ? width / 2 : 1;
+  // A row lies between margins, so that both neighbours of an element can be loaded.
+  const int64_t floats = round_up(2 * (width + reach), kLineFloats);
+  const int64_t matrices = sizes[0] * sizes[1];
+  const int64_t workers = workers_for(static_cast<double>(matrices * sizes[2] * width));
+  const int64_t tasks = workers > 1 ? 4 * workers : 1;
+  const Scratch<float> scratch(workers * floats + width);
+  float* const signs = scratch.data() + workers * floats;
+  for (int64_t i = 0; i < width; ++i) signs[i] = i / reach % 2 == 0 ? -1 : 1;
+  for_each_task(tasks, workers, [&](int64_t task, int64_t worker) HWY_ATTR {
+    float* const x = scratch.data() + worker * floats + reach;
+    float* const result = x + width + reach;
+    const Range rows = Range{0, matrices * sizes[2]}.part(task, tasks);
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
+      const int64_t matrix = row / sizes[2];
+      const auto at = [&](const auto& operand) {
+        return operand.data +
+               (matrix / sizes[1] * operand.strides[0] + matrix % sizes[1] * operand.strides[1] +
+                row % sizes[2] * operand.strides[2]);
+      };
+      const float* const cosines = at(rotation.cosines);
+      const float* const sines = at(rotation.sines);
+      widen(at(rotation.input), width, x);
+      for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+        const Vector turned =
+            hn::IfThenElse(load(signs + i, lanes) < splat(0), hn::Neg(load(x + i + reach, lanes)),
+                           load(x + i - reach, lanes));
+        store(hn::MulAdd(load(x + i, lanes), load(cosines + i, lanes),
+                         turned * load(sines + i, lanes)),
+              result + i, lanes);
+      });
+      narrow(result, width, at(rotation.output));
+    }
+  });
+}
+
+void run_transpose(const Matrices& input, Target output) {
   constexpr int64_t kStripColumns = 64;
   const int64_t rows = input.rows;
   const int64_t columns = input.columns;
@@ -152,20 +215,21 @@ void run_transpose(const Matrices& input, float* output) {
   for_each_row(input.count * strips, cycles, [&](int64_t index) HWY_ATTR {
     const int64_t matrix = index / strips * rows * columns;
     const Range strip = Range{0, columns}.piece(index % strips * kStripColumns, kStripColumns);
-    const float* from = input.data + matrix + strip.first;
-    float* to = output + matrix + strip.first * rows;
-    int64_t row = 0;
-    for (; row + kLanes <= rows; row += kLanes) {
-      float* next = to + row;
-      for_each_column(from + row * columns, columns, kLanes, strip.count,
-                      [&](Vector column) POLYTRACE_INLINE {
-                        store(column, next);
-                        next += rows;
-                      });
-    }
-    for (; row < rows; ++row) {
-      for (int64_t i = 0; i < strip.count; ++i) to[i * rows + row] = from[row * columns + i];
-    }
+    with_type(output + (matrix + strip.first * rows), [&]<class T>(T* to) POLYTRACE_INLINE {
+      const T* from = input.data.as<T>() + matrix + strip.first;
+      int64_t row = 0;
+      for (; row + kLanes <= rows; row += kLanes) {
+        T* next = to + row;
+        for_each_column(from + row * columns, columns, kLanes, strip.count,
+                        [&](Vector column) POLYTRACE_INLINE {
+                          store(column, next);
+                          next += rows;
+                        });
+      }
+      for (; row < rows; ++row) {
+        for (int64_t i = 0; i < strip.count; ++i) to[i * rows + row] = from[row * columns + i];
+      }
+    });
   });
 }
 
@@ -177,20 +241,23 @@ namespace polytrace::cpu {
 
 HWY_EXPORT(run_affine);
 HWY_EXPORT(run_geglu);
+HWY_EXPORT(run_rotation);
 HWY_EXPORT(run_sweep);
 HWY_EXPORT(run_transpose);
 
-void apply_affine(const Matrices& input, const float* affine, bool silu, float* output) {
+void apply_affine(const Matrices& input, const float* affine, bool silu, Target output) {
   HWY_DYNAMIC_DISPATCH(run_affine)(input, affine, silu, output);
 }
 
-void geglu(const float* input, int64_t rows, int64_t width, float* output) {
+void geglu(Source input, int64_t rows, int64_t width, Target output) {
   HWY_DYNAMIC_DISPATCH(run_geglu)(input, rows, width, output);
 }
 
 void evaluate(const Sweep& sweep) { HWY_DYNAMIC_DISPATCH(run_sweep)(sweep); }
 
-void transpose(const Matrices& input, float* output) {
+void rotate(const Rotation& rotation) { HWY_DYNAMIC_DISPATCH(run_rotation)(rotation); }
+
+void transpose(const Matrices& input, Target output) {
   HWY_DYNAMIC_DISPATCH(run_transpose)(input, output);
 }
 

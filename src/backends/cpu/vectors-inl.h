@@ -71,9 +71,8 @@ HWY_INLINE void for_each_vector(int64_t count, const Visit& visit) {
   if (index < count) visit(index, count - index);
 }
 
-// 2^x to a relative 3e-7. It saturates to exactly zero and infinity, and may lose a NaN.
-HWY_INLINE Vector power_of_two(Vector x) {
-  x = hn::Min(hn::Max(x, splat(-127)), splat(128));
+// 2^x to a relative 3e-7, for x from -127 to 128.
+HWY_INLINE Vector modest_power_of_two(Vector x) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves the biased exponent in the lowest bits.
   const Vector rounder = splat(0x1.8p23F + 127);
   const Vector rounded = x + rounder;
@@ -88,57 +87,14 @@ HWY_INLINE Vector power_of_two(Vector x) {
   return sum * hn::BitCast(Floats(), exponent);
 }
 
+// It saturates to exactly zero and infinity, and may lose a NaN.
+HWY_INLINE Vector power_of_two(Vector x) {
+  return modest_power_of_two(hn::Min(hn::Max(x, splat(-127)), splat(128)));
+}
+
 inline constexpr float kLog2E = 1.44269504F;
 
 HWY_INLINE Vector silu(Vector x) { return x / (splat(1) + power_of_two(x * splat(-kLog2E))); }
-
-#if HWY_TARGET != HWY_SCALAR
-// Four floats from each of the rows 0, 4, 8..., one row for each 128-bit block.
-template <class Tag>
-HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, const float* from, int64_t stride) {
-  constexpr int64_t kRows = hn::MaxLanes(Tag());
-  if constexpr (kRows == 4) {
-    return hn::LoadU(tag, from);
-  } else {
-    const hn::Half<Tag> half;
-    return hn::Combine(tag, load_every_fourth_row(half, from + kRows / 2 * stride, stride),
-                       load_every_fourth_row(half, from, stride));
-  }
-}
-#endif
-
-// Calls `take(vector)` with each column, in order, of a matrix of at most `kLanes` rows. The lanes
-// of missing rows are zero.
-template <class Take>
-HWY_INLINE void for_each_column(const float* from, int64_t stride, int64_t rows, int64_t columns,
-                                const Take& take) {
-  int64_t column = 0;
-#if HWY_TARGET != HWY_SCALAR
-  const Floats tag;
-  for (; rows >= kLanes && column + 4 <= columns; column += 4) {
-    // A 4x4 transposition within each 128-bit block.
-    const Vector row0 = load_every_fourth_row(tag, from + column, stride);
-    const Vector row1 = load_every_fourth_row(tag, from + column + stride, stride);
-    const Vector row2 = load_every_fourth_row(tag, from + column + 2 * stride, stride);
-    const Vector row3 = load_every_fourth_row(tag, from + column + 3 * stride, stride);
-    const Vector even_left = hn::InterleaveLower(tag, row0, row2);
-    const Vector odd_left = hn::InterleaveLower(tag, row1, row3);
-    const Vector even_right = hn::InterleaveUpper(tag, row0, row2);
-    const Vector odd_right = hn::InterleaveUpper(tag, row1, row3);
-    take(hn::InterleaveLower(tag, even_left, odd_left));
-    take(hn::InterleaveUpper(tag, even_left, odd_left));
-    take(hn::InterleaveLower(tag, even_right, odd_right));
-    take(hn::InterleaveUpper(tag, even_right, odd_right));
-  }
-#endif
-  for (; column < columns; ++column) {
-    float lanes[kLanes] = {};
-    for (int64_t row = 0; row < std::min(rows, kLanes); ++row) {
-      lanes[row] = from[row * stride + column];
-    }
-    take(load(lanes));
-  }
-}
 
 }  // namespace polytrace::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -80,7 +80,7 @@ class Winograd {
         std::max(kInputs * kWindowRow, kPlanes * (weight_plane_ + sum_plane_) + kPackedFloats);
     const Scratch<float> inputs((apart ? workers_ : 1) * input_floats);
     const Scratch<float> scratch(workers_ * floats);
-    const Scratch<const float*> lines(workers_ * kLookaheadLines);
+    const Scratch<const void*> lines(workers_ * kLookaheadLines);
     const auto workspace = [&](int64_t worker) {
       return Workspace{inputs.data() + (apart ? worker : 0) * input_floats,
                        scratch.data() + worker * floats, lines.data() + worker * kLookaheadLines};
@@ -106,7 +106,7 @@ class Winograd {
   struct Workspace {
     float* inputs;  // [block, plane, tile of the chunk, channel]
     float* scratch;
-    const float** lines;
+    const void** lines;
   };
 
   // Returns whether each worker takes whole chunks, which needs more memory but no waiting. Chunks
@@ -253,7 +253,7 @@ class Winograd {
           float* pixels = space.scratch + row * kWindowRow;
           read_pixels(conv_, place.sample, place.y * kStep - conv_.y.padding + row, columns,
                       channels, pixels, kWindowPixel);
-          summarize_pixels(pixels, kWindowPixel, columns.count, channels.count,
+          summarize_pixels(conv_.input.type, pixels, kWindowPixel, columns.count, channels.count,
                            summaries + row * kWindowColumns);
         }
         float* to =
@@ -316,8 +316,8 @@ class Winograd {
         for (int64_t column = 0; column < inside.columns; ++column) {
           const int64_t at =
               inside.offset + (row * conv_.x.output + column) * conv_.filters + filters.first;
-          lookahead.add(conv_.output + at, filters.count);
-          if (conv_.residual != nullptr) lookahead.add(conv_.residual + at, filters.count);
+          lookahead.add({(conv_.output + at).bytes, conv_.output.type}, filters.count);
+          if (conv_.residual) lookahead.add(conv_.residual + at, filters.count);
         }
       }
     }
@@ -363,21 +363,23 @@ class Winograd {
     if (survey.doubts_any(filters.count, conv_.channels)) {
       doubted_panels_[panel] = true;
     } else {
-      transform_outputs(tiles, filters, sums);
+      with_type(conv_.output, [&](auto* output) POLYTRACE_INLINE {
+        transform_outputs(tiles, filters, sums, output);
+      });
     }
   }
 
   // Writes one vector of filters for one tile, and returns the pixels in doubt.
-  template <bool kWhole>
+  template <bool kWhole, class T>
   HWY_INLINE TileMask transform_output(const float* sums, Vector bias, const Footprint& inside,
-                                       Range filters) const {
+                                       Range filters, T* image) const {
     const int64_t plane = sum_plane_;
     const int64_t pixel_stride = conv_.filters;
     const int64_t row_stride = conv_.x.output * pixel_stride;
     const int64_t corner = inside.offset + filters.first;
     const int64_t lanes = kWhole ? kLanes : filters.count;
-    float* const output = conv_.output + corner;
-    const float* const residual = conv_.residual != nullptr ? conv_.residual + corner : nullptr;
+    T* const output = image + corner;
+    const T* const residual = conv_.residual ? conv_.residual.as<T>() + corner : nullptr;
     const auto write = [&](int64_t row, int64_t column, Vector value) POLYTRACE_INLINE {
       const int64_t at = row * row_stride + column * pixel_stride;
       value += bias;
@@ -401,7 +403,8 @@ class Winograd {
                                    kWhole ? kOutputs : inside.columns, lanes);
   }
 
-  HWY_NOINLINE void transform_outputs(Range tiles, Range filters, const float* sums) {
+  template <class T>
+  HWY_NOINLINE void transform_outputs(Range tiles, Range filters, const float* sums, T* image) {
     Place place = locate(tiles.first);
     for (int64_t tile = 0; tile < tiles.count; ++tile, advance(place)) {
       const Footprint inside = footprint(place);
@@ -414,8 +417,9 @@ class Winograd {
         }
         const bool whole =
             inside.rows * inside.columns * lanes.count == kOutputs * kOutputs * kLanes;
-        doubt(tiles.first + tile, whole ? transform_output<true>(sums, bias, inside, lanes)
-                                        : transform_output<false>(sums, bias, inside, lanes));
+        doubt(tiles.first + tile, whole
+                                      ? transform_output<true>(sums, bias, inside, lanes, image)
+                                      : transform_output<false>(sums, bias, inside, lanes, image));
         sums += kLanes;
       }
     }

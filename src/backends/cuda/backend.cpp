@@ -2,73 +2,13 @@
 #include "backends/cuda/backend.h"
 
 #include <ATen/ops/conv2d.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 
-#include "backends/cuda/driver.h"
-#include "ops/fp8_linear.h"
+#include "backends/cuda/operands.h"
+#include "backends/cuda/transformers.h"
 
 namespace polytrace::cuda {
 namespace {
-
-using MaybeTensor = std::optional<at::Tensor>;
-
-// Keeps the dense forms of one operator's arguments alive, and finds how wide its loads may be.
-class Operands {
- public:
-  Operands(const at::Tensor& model, int64_t width)
-      : options_(model.options()),
-        driver_(driver_for(model.device())),
-        pack_(kPackBytes / static_cast<int>(model.element_size())) {
-    const at::ScalarType dtype = model.scalar_type();
-    TORCH_CHECK(driver_ != nullptr && model.numel() > 0 &&
-                    (dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat),
-                "polytrace: no CUDA kernel takes a ", model.toString(), model.sizes());
-    if (dtype != at::kFloat) element_ = dtype == at::kHalf ? Element::kFloat16 : Element::kBFloat16;
-    if (width % pack_ != 0) pack_ = 1;
-  }
-
-  // Null if it is absent.
-  const void* read(const MaybeTensor& tensor, at::IntArrayRef sizes) {
-    if (!tensor || !tensor->defined()) return nullptr;
-    TORCH_CHECK(tensor->sizes() == sizes && tensor->dtype() == options_.dtype() &&
-                    tensor->device() == options_.device(),
-                "polytrace: expected sizes ", sizes, " and ", options_, ", but got a ",
-                tensor->toString(), tensor->sizes());
-    const void* data = held_.emplace_back(tensor->contiguous()).const_data_ptr();
-    if (reinterpret_cast<uintptr_t>(data) % kPackBytes != 0) pack_ = 1;
-    return data;
-  }
-  const void* read(const at::Tensor& tensor) { return read(tensor, tensor.sizes()); }
-
-  // `sample` is [batch or 1, channels, 1, 1].
-  Biases read_biases(const MaybeTensor& channel, const MaybeTensor& sample, int64_t batch,
-                     int64_t channels) {
-    const bool shared = !sample || sample->size(0) == 1;
-    return {read(channel, {channels}), read(sample, {shared ? 1 : batch, channels, 1, 1}),
-            shared ? 0 : channels};
-  }
-
-  // Valid once everything has been read.
-  int pack() const { return pack_; }
-
-  at::Tensor make(at::IntArrayRef sizes) const { return at::empty(sizes, options_); }
-  at::Tensor make(at::IntArrayRef sizes, at::ScalarType dtype) const {
-    return at::empty(sizes, options_.dtype(dtype));
-  }
-
-  template <class Kernel>
-  void launch(const Kernel& kernel) const {
-    driver_->launch(options_.device(), {element_, kernel});
-  }
-
- private:
-  at::TensorOptions options_;
-  Driver* driver_;
-  int pack_;
-  Element element_ = Element::kFloat32;
-  c10::SmallVector<at::Tensor, 6> held_;
-};
 
 at::Tensor channels_to_back(const at::Tensor& image) { return image.movedim(1, -1); }
 at::Tensor channels_to_front(const at::Tensor& pixels) { return pixels.movedim(-1, 1); }
@@ -234,20 +174,10 @@ at::Tensor geglu(const at::Tensor& input) {
   return output;
 }
 
-std::pair<at::Tensor, at::Tensor> quantize_rows(const at::Tensor& matrix) {
-  Operands operands(matrix, matrix.size(1));
-  const void* source = operands.read(matrix);
-  const at::Tensor scales = operands.make({matrix.size(0), 1}, at::kFloat);
-  const at::Tensor output = operands.make(matrix.sizes(), at::kFloat8_e4m3fn);
-  const RowTiling tiling{matrix.size(0), matrix.size(1), operands.pack()};
-  operands.launch(
-      QuantizeRows{tiling, source, scales.mutable_data_ptr<float>(), output.mutable_data_ptr()});
-  return {output, scales};
-}
-
-at::Tensor fp8_linear(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias,
-                      std::optional<at::ScalarType> dtype) {
-  return ops::fp8_product(quantize_rows, input, weight, bias, dtype.value_or(input.scalar_type()));
+// Any other is cuBLAS's as it stands.
+bool supports_linear(const ir::Program& /*program*/, const ir::Node& layer) {
+  return layer["int8"].is(1) && layer["scales"].is_none() &&
+         layer["epilogue"].constant.toStringRef().empty();
 }
 
 }  // namespace
@@ -256,12 +186,15 @@ const ops::Backend& backend() {
   using ops::kernel;
   // Never destroyed, since plans that hold its kernels may outlive any static object.
   static const auto* const instance = new ops::Backend(
-      "cuda", {at::kHalf, at::kBFloat16, at::kFloat}, /*rows_to_repay_joining=*/2,
+      "cuda", /*mixes_types=*/false, /*rows_to_repay_joining=*/2,
       {kernel("polytrace::add_layer_norm", &add_layer_norm),
        kernel("polytrace::conv2d", &conv2d, supports_conv2d),
        kernel("polytrace::fp8_linear", &fp8_linear), kernel("polytrace::geglu", &geglu),
        kernel("polytrace::group_norm", &group_norm, supports_group_norm),
-       kernel("polytrace::layer_norm", &layer_norm)});
+       kernel("polytrace::layer_norm", &layer_norm),
+       kernel("polytrace::linear", &int8_linear, supports_linear),
+       kernel("polytrace::pointwise", &pointwise), kernel("polytrace::rms_norm", &rms_norm),
+       kernel("polytrace::rotary", &rotary)});
   return *instance;
 }
 

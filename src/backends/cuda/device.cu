@@ -11,6 +11,12 @@ namespace {
 
 constexpr int64_t kWidestGrid = int64_t{1} << 30;
 
+struct Types {
+  using Float16 = __half;
+  using BFloat16 = __nv_bfloat16;
+  using Fp8 = __nv_fp8_e4m3;
+};
+
 template <class T, int N, class Kernel>
 __global__ void __launch_bounds__(kThreads) run_block(const Kernel kernel, int64_t first_block) {
   __shared__ float shared[Kernel::kSharedFloats];
@@ -18,14 +24,11 @@ __global__ void __launch_bounds__(kThreads) run_block(const Kernel kernel, int64
 #pragma unroll
   for (int phase = 0; phase < Kernel::kPhases; ++phase) {
     if (phase > 0) __syncthreads();
-    kernel.template run<T, N, __nv_fp8_e4m3>(phase, thread);
+    kernel.template run<T, N, Types>(phase, thread);
   }
 }
 
-struct Gpu {
-  using Float16 = __half;
-  using BFloat16 = __nv_bfloat16;
-
+struct Gpu : Types {
   cudaStream_t stream;
 
   template <class T, int N, class Kernel>
@@ -40,7 +43,7 @@ struct Gpu {
 }  // namespace
 
 cudaError_t launch_on(cudaStream_t stream, const Launch& launch) {
-  start(launch, Gpu{stream});
+  start(launch, Gpu{{}, stream});
   return cudaGetLastError();
 }
 

@@ -36,7 +36,7 @@ struct TransposeFilters : OnePhase {
   const void* weight;
   void* output;
 
-  template <class T, int N, class Fp8>
+  template <class T, int N, class Types>
   POLYTRACE_DEVICE void run(int /*phase*/, const Thread& thread) const {
     const Tiling::Share share = tiling.share_of(thread);
     for (int64_t filter = share.first; filter < share.end; filter += tiling.down) {
@@ -59,7 +59,7 @@ struct FoldFilters : OnePhase {
     return (tap + parity + 1) / 2 - parity;
   }
 
-  template <class T, int N, class Fp8>
+  template <class T, int N, class Types>
   POLYTRACE_DEVICE void run(int /*phase*/, const Thread& thread) const {
     const Tiling::Share share = tiling.share_of(thread);
     for (int64_t filter = share.first; filter < share.end; filter += tiling.down) {
@@ -89,7 +89,7 @@ struct Interleave : OnePhase {
   const void* bias;  // may be null
   void* output;
 
-  template <class T, int N, class Fp8>
+  template <class T, int N, class Types>
   POLYTRACE_DEVICE void run(int /*phase*/, const Thread& thread) const {
     const Tiling::Share share = tiling.share_of(thread);
     if (share.first >= share.end) return;

@@ -19,7 +19,7 @@ struct ChannelMoments {
 
   int64_t blocks() const { return tiling.blocks(); }
 
-  template <class T, int N, class Fp8>
+  template <class T, int N, class Types>
   POLYTRACE_DEVICE void run(int phase, const Thread& thread) const {
     const Tiling::Share share = tiling.share_of(thread);
     if (share.first >= share.end || (phase == 1 && thread.index >= tiling.across)) return;
@@ -87,7 +87,7 @@ struct GroupAffine {
 
   int64_t blocks() const { return tiling.batch * groups; }
 
-  template <class T, int N, class Fp8>
+  template <class T, int N, class Types>
   POLYTRACE_DEVICE void run(int phase, const Thread& thread) const {
     float* const sums = thread.shared + kThreads;
     float* const squares = sums + kFanIn;
@@ -141,7 +141,7 @@ struct ApplyAffine : OnePhase {
 #endif
   }
 
-  template <class T, int N, class Fp8>
+  template <class T, int N, class Types>
   POLYTRACE_DEVICE void run(int /*phase*/, const Thread& thread) const {
     const Tiling::Share share = tiling.share_of(thread);
     if (share.first >= share.end) return;

@@ -3,24 +3,25 @@
 // A kernel is a struct of its arguments. Each thread of its `blocks()` calls `run` for each of
 // `kPhases` in turn, with a barrier between them and `kSharedFloats` of the block's own. So the
 // same code runs on the GPU and, thread by thread, in the tests on the CPU. `T` is the type of
-// the untyped arrays, and `N` the number of elements that a thread moves at once.
+// the untyped arrays, and `N` the number of elements that a thread moves at once. `Types` has the
+// machine's Float16, BFloat16 and Fp8.
 #pragma once
 
 #include <variant>
 
 #include "backends/cuda/filters.h"
+#include "backends/cuda/formula.h"
 #include "backends/cuda/group_norm.h"
 #include "backends/cuda/pointwise.h"
 #include "backends/cuda/rows.h"
 
 namespace polytrace::cuda {
 
-enum class Element : uint8_t { kFloat16, kBFloat16, kFloat32 };
-
 struct Launch {
   Element element;
   std::variant<AddBiases, Geglu, TransposeFilters, FoldFilters, Interleave, ChannelMoments,
-               GroupAffine, ApplyAffine, LayerNorm, QuantizeRows>
+               GroupAffine, ApplyAffine, LayerNorm, QuantizeRows, Formula, Rotary, RmsNorm,
+               RotateRows>
       kernel;
 };
 
@@ -42,7 +43,7 @@ void start(const Launch& launch, const Machine& machine) {
       return start_as<typename Machine::Float16>(launch, machine);
     case Element::kBFloat16:
       return start_as<typename Machine::BFloat16>(launch, machine);
-    case Element::kFloat32:
+    default:
       return start_as<float>(launch, machine);
   }
 }

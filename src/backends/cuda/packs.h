@@ -2,8 +2,11 @@
 #pragma once
 
 #include "backends/cuda/indexing.h"
+#include "ops/element.h"
 
 namespace polytrace::cuda {
+
+using ops::Element;
 
 template <int N>
 struct Floats {
@@ -46,6 +49,19 @@ POLYTRACE_DEVICE void store(void* array, int64_t offset, const Floats<N>& values
   for (int i = 0; i < N; ++i) pack.at[i] = T(values.at[i]);
   *reinterpret_cast<Pack<T, N>*>(static_cast<T*>(array) + offset) = pack;
 }
+
+// An array whose type is not the kernel's own.
+struct Operand {
+  const void* data;
+  Element type;
+
+  template <class Types, int N>
+  POLYTRACE_DEVICE Floats<N> at(int64_t offset) const {
+    if (type == Element::kBFloat16) return load<typename Types::BFloat16, N>(data, offset);
+    if (type == Element::kFloat16) return load<typename Types::Float16, N>(data, offset);
+    return type == Element::kInt32 ? load<int32_t, N>(data, offset) : load<float, N>(data, offset);
+  }
+};
 
 POLYTRACE_DEVICE float sum_of(const float* values, int count) {
   float sum = 0;

@@ -22,6 +22,9 @@ std::vector<Case> cases() {
   const Tensor filters = at::randn({16, 16, 3, 3});
   const Tensor volume = at::randn({16, 16, 3, 3, 3});
   const Tensor matrix = at::randn({16, 16});
+  const Tensor wide = at::randn({8, 64});
+  const Tensor codes = matrix.mul(20).to(at::kChar);
+  const Tensor scales = at::rand({16, 1});
   const Tensor row = at::randn({16});
   const auto conv = [=](const Tensor& x) { return at::conv2d(x, filters, row, 1, 1); };
   const auto norm = [=](const Tensor& x) { return at::group_norm(x, 4, row, row); };
@@ -93,24 +96,70 @@ std::vector<Case> cases() {
        "unsqueeze sin conv3d", "unsqueeze sin cat constant_pad_nd conv3d add"},
       {"join_pointwise",
        [=](const Tensor& x) { return at::gelu((at::rsub(x, 1) * row).square() + x, "tanh") / 3; },
-       "pointwise", "rsub mul square add gelu div"},
+       "pointwise"},
+      {"fuse_epilogue", [=](const Tensor& x) { return x + at::gelu(at::linear(x, matrix)) * row; },
+       "linear", "linear pointwise"},
+      {"use_int8", [=](const Tensor& x) { return at::linear(x.view({-1, 64}), wide); },
+       "reshape linear"},
+      {"spell_autocast",
+       [=](const Tensor& x) {
+         ir::Modes modes = ir::Modes::current();
+         modes.autocast[0] = true;
+         const ir::ModeScope autocast(modes);
+         return at::linear(x, matrix).to(at::kFloat);
+       },
+       "autocast autocast linear to"},
+      {"transpose_last", [=](const Tensor& x) { return x.matmul(codes.t().to(at::kFloat)); },
+       "linear", "to linear"},
+      {"widen_in_packer", [=](const Tensor& x) { return at::linear(x, codes * scales); }, "linear",
+       "mul linear"},
+      {"recognize_rms_norm", [=](const Tensor& x) { return at::rms_norm(x, {16}, row); },
+       "rms_norm"},
+      {"fuse_norm_weight",
+       [=](const Tensor& x) { return row * (x * (x.square().mean(-1, true) + 0.1).rsqrt()); },
+       "rms_norm"},
+      {"fold_narrowing", [](const Tensor& x) { return at::rms_norm(x, {16}).to(at::kHalf).sin(); },
+       "rms_norm sin"},
+      {"recognize_rotary",
+       [=](const Tensor& x) {
+         const auto halves = x.chunk(2, -1);
+         return x * matrix + at::cat({-halves[1], halves[0]}, -1) * row;
+       },
+       "rotary"},
+      {"stack_filled_sides",
+       [](const Tensor& x) {
+         const Tensor rows = at::empty_like(x);
+         rows.slice(3, 8).copy_(x.slice(3, 0, 8).sin());
+         rows.slice(3, 0, 8).copy_(x.slice(3, 8).cos());
+         return rows;
+       },
+       "slice sin slice cos stack flatten"},
+      {"fold_cat",
+       [](const Tensor& x) {
+         return at::scaled_dot_product_attention(x, at::cat({x, x}, 2),
+                                                 at::cat({x, x}, 1).transpose(1, 2));
+       },
+       "transpose transpose attention",
+       "cat cat transpose dense_rows dense_rows scaled_dot_product_attention"},
       {"reshape_for_view", [](const Tensor& x) { return x.sin().view({-1}).cos(); },
        "sin reshape cos"},
       {"keep_rows_dense",
        [](const Tensor& x) { return at::scaled_dot_product_attention(x.sin(), x, x, {}, 0, true); },
-       "sin dense_rows scaled_dot_product_attention"},
+       "sin attention", "sin dense_rows scaled_dot_product_attention"},
   };
 }
 
 // Gives the names of the rewrites that fired.
 std::set<std::string> check(const Case& one, const ops::Backend& backend, const std::string& left) {
   const Tensor x = at::randn({1, 16, 16, 16});
-  const bool rounds = one.rewrite == "use_fp8";
+  const Precision precision = one.rewrite == "use_fp8"    ? Precision::Fp8
+                              : one.rewrite == "use_int8" ? Precision::Int8
+                                                          : Precision::Full;
+  const bool rounds = precision != Precision::Full;
   ir::Program program = tape_of(one.model, x);
   std::set<std::string> fired;
   for (const std::string& counted :
-       passes::optimize(program, {.precision = rounds ? Precision::Fp8 : Precision::Full},
-                        [&](c10::Device) { return &backend; })) {
+       passes::optimize(program, {.precision = precision}, [&](c10::Device) { return &backend; })) {
     fired.insert(counted.substr(0, counted.find(' ')));
   }
   std::vector<std::string> names;

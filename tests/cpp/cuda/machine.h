@@ -16,6 +16,7 @@ namespace polytrace::cuda::test {
 struct Machine {
   using Float16 = c10::Half;
   using BFloat16 = c10::BFloat16;
+  using Fp8 = c10::Float8_e4m3fn;
 
   int64_t last_blocks = std::numeric_limits<int64_t>::max();  // the others are left out
 
@@ -29,7 +30,7 @@ struct Machine {
       for (int phase = 0; phase < Kernel::kPhases; ++phase) {
         for (int i = 0; i < kThreads; ++i) {
           const Thread thread{block, block % 2 == 0 ? i : kThreads - 1 - i, shared.data()};
-          kernel.template run<T, N, c10::Float8_e4m3fn>(phase, thread);
+          kernel.template run<T, N, Machine>(phase, thread);
         }
       }
     }

@@ -1,5 +1,6 @@
 #include "backends/cpu/operators.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/layer_norm.h>
@@ -8,6 +9,8 @@
 #include <ATen/ops/silu.h>
 
 #include "backends/cpu/arena.h"
+#include "backends/cpu/processor.h"
+#include "ops/int8_product.h"
 #include "support.h"
 
 namespace polytrace::cpu::test {
@@ -79,6 +82,46 @@ TEST_P(OperatorTest, LinearMatchesAten) {
   for (int64_t rows = 1; rows <= 5; ++rows) check_linear({rows, between(256, 700)}, 300);
   check_linear({401, 40}, 600);
   check_linear({2, 7, 2700}, 70);
+}
+
+// Each path is taken whatever the processor, but for AVX-512's own instruction for bfloat16.
+TEST_P(OperatorTest, LinearInBFloat16AndInt8MatchesAtenOnEveryPath) {
+  const Processor real = processor();
+  for (const bool offered : {false, true}) {
+    processor().int8_products = offered;
+    processor().bfloat16_pairs = offered && (GetParam() != HWY_AVX3 || real.bfloat16_pairs);
+    for (const auto [rows, depth, filters] :
+         {std::array<int64_t, 3>{3, 512, 70}, {19, 64, 8}, {50, 2752, 40}, {391, 128, 801}}) {
+      const at::Tensor input = normal({rows, depth}).to(at::kBFloat16);
+      const at::Tensor weight = in_any_layout({filters, depth}).to(at::kBFloat16);
+      const at::Tensor bias = normal({filters}).to(at::kBFloat16);
+      const at::Tensor codes = weight.mul(20).to(at::kChar);
+      for (const at::Tensor& matrix : {weight, codes}) {
+        EXPECT_TRUE(is_close(linear(input, matrix, bias, {}),
+                             at::linear(wide(input), wide(matrix), wide(bias)), 4e-3));
+      }
+      EXPECT_TRUE(is_close(linear(input.to(at::kFloat), weight, bias, {}, {}, {}, {}, {}, true),
+                           ops::int8_product(input, weight) + bias, 2e-3));
+    }
+  }
+  processor() = real;
+}
+
+TEST_P(OperatorTest, EveryValueOf8Or16BitsIsWidenedAndRoundedAsInAten) {
+  const at::Tensor patterns = at::arange(-(1 << 15), 1 << 15).to(at::kShort);
+  const auto is_same = [](const at::Tensor& a, const at::Tensor& b) {
+    return wide(a).allclose(wide(b), 0, 0, /*equal_nan=*/true);
+  };
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor all = patterns.view(dtype);
+    for (const double factor : {1.0, 1.5, 1.00390625}) {
+      EXPECT_TRUE(
+          is_same(pointwise(all, "a#*", factor, {}), all.to(at::kFloat).mul(factor).to(dtype)));
+    }
+  }
+  const at::Tensor eights = patterns.narrow(0, 0, 256).to(at::kChar).view(at::kFloat8_e4m3fn);
+  const at::Tensor one = normal({1}).fill_(1);
+  EXPECT_TRUE(is_same(linear(one, eights.unsqueeze(1), {}, {}), eights));
 }
 
 TEST_P(OperatorTest, LinearKeepsNanAndInfinityInTheirRowsAndColumns) {
@@ -165,6 +208,17 @@ TEST_P(OperatorTest, AttentionFollowsScoresThatRiseFromBlockToBlock) {
   const at::Tensor result = attention(query, key, value, {}, /*unfused=*/false);
   // A float holds a score of 500 to 3e-5.
   EXPECT_TRUE(is_close(result, expected, 3e-5) && lives_in_arena(result));
+}
+
+TEST_P(OperatorTest, AttentionIsRightOnBothSidesOfTheBoundOnItsScores) {
+  for (const double size : {1.0, 4.5, 4.6, 7.0}) {
+    const at::Tensor query = normal({1, 1, 40, 1}).sign().mul(size);
+    const at::Tensor key = normal({1, 1, 500, 1}).mul(0.01).sub(size);
+    const at::Tensor value = normal({1, 1, 500, 5}).add(1).mul(1e-20);
+    const at::Tensor expected =
+        at::scaled_dot_product_attention(wide(query), wide(key), wide(value));
+    EXPECT_TRUE(is_close(attention(query, key, value, {}, /*unfused=*/false), expected, 1e-5));
+  }
 }
 
 TEST_P(OperatorTest, AttentionLeavesNanAndInfinityToAten) {

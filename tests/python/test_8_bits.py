@@ -1,6 +1,7 @@
-"""precision="fp8": its rounding, its error on whole models, and changing it."""
+"""precision="fp8" and "int8": their rounding, their error on whole models, and changing it."""
 
 import copy
+import os
 import types
 
 import diffusers
@@ -9,7 +10,7 @@ import torch
 
 import models
 import polytrace
-from accelerator import on_gpu
+from accelerator import every_backend, on_gpu
 
 both = pytest.mark.parametrize("place", ["cpu", on_gpu])
 
@@ -138,8 +139,8 @@ def test_odd_layers_and_a_pipelines_encoders_keep_their_precision():
 
 def test_bad_options_change_nothing():
     layer = torch.nn.Linear(16, 16)
-    with pytest.raises(ValueError, match='"full" or "fp8", not \'int8\''):
-        polytrace.wrap(layer, precision="int8")
+    with pytest.raises(ValueError, match='"fp8" or "int8", not \'int4\''):
+        polytrace.wrap(layer, precision="int4")
     with pytest.raises(TypeError, match="fast_cuda must be True or False"):
         polytrace.wrap(layer, fast_cuda="yes")
     assert polytrace.explain(layer) == "The model is not wrapped\n"
@@ -147,3 +148,69 @@ def test_bad_options_change_nothing():
     with pytest.raises(ValueError, match="exact=True keeps every bit"):
         polytrace.wrap(layer, precision="fp8")
     assert polytrace.stats(layer).replays == 1
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_int8_tames_outliers_and_keeps_rows_apart(device, dtype):
+    layer = torch.nn.Linear(320, 72).to(device, dtype)
+    x = torch.randn(2, 20, 320) * torch.logspace(-2, 1, 20)[:, None]
+    x[..., 7] *= 100
+    layer.weight[:, 7] /= 100
+    x[0, 0], x[0, 1, 2], x[0, 2, 3] = 0, float("nan"), float("inf")
+    x, bias = x.to(device, dtype), layer.bias.double()
+    want = x.double() @ layer.weight.double().T + bias
+    got = replay(polytrace.wrap(layer, precision="int8", fast_cuda=True), lambda model: model(x))
+    assert "int8=True" in (plan := polytrace.explain(layer, plans=True)) and "linear@" in plan
+    assert torch.equal(got[0, 0], layer.bias) and not got[0, 1:3].isfinite().any()
+    steps = x[1].double().abs().amax(1, keepdim=True) / 127
+    unrotated = ((x[1] / steps).round() * steps) @ layer.weight.double().T + bias
+    assert 0 < (got[1] - want[1]).norm() < (unrotated - want[1]).norm() / 2
+    reference = torch.ops.polytrace.linear(x, layer.weight, layer.bias, int8=True)
+    assert error_of(got[1], reference[1]) < 4e-3
+
+
+def test_int8_leaves_few_rows_and_odd_widths_alone():
+    for rows, depth in [(16, 64), (40, 96)]:
+        layer, x = torch.nn.Linear(depth, 8), torch.randn(rows, depth)
+        want = layer(x)
+        assert (
+            error_of(replay(polytrace.wrap(layer, precision="int8"), lambda m: m(x)), want) < 1e-6
+        )  # noqa: B023
+
+
+def test_int8_in_a_transformer():
+    torch.manual_seed(0)
+    model = diffusers.DiTTransformer2DModel(
+        num_attention_heads=2, attention_head_dim=32, num_layers=2, sample_size=16
+    ).eval()
+    inputs = torch.randn(2, 4, 16, 16), *torch.ones(2, 2, dtype=torch.long)
+    want = model(*inputs).sample
+    polytrace.wrap(model, precision="int8")
+    assert 1e-4 < error_of(replay(model, lambda model: model(*inputs).sample), want) < 0.02
+    assert "fuse_epilogue x" in polytrace.explain(model)
+    replay(polytrace.wrap(model, verify=True), lambda model: model(*inputs))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("POLYTRACE_TEST_PRETRAINED"),
+    reason="downloads a model: set POLYTRACE_TEST_PRETRAINED=1",
+)
+def test_the_error_on_published_weights():
+    """Prints the figures in docs/precision.md."""
+    import transformers
+
+    import photographs
+
+    name = "google/vit-base-patch16-224"
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    photograph = photographs.to_tensor(photographs.read(photographs.sample_path()), 320, 320)
+    corners = [(y, x) for y in (0, 96) for x in (0, 96)]
+    crops = torch.cat([photograph[..., y : y + 224, x : x + 224] for y, x in corners])
+    crops = torch.cat([crops, crops.flip(3)])
+    want = model(crops).logits
+    for precision in ("int8", "fp8"):
+        got = replay(polytrace.wrap(model, precision=precision), lambda m: m(crops).logits)
+        same = (got.argmax(1) == want.argmax(1)).sum().item()
+        print(f"{precision}: {error_of(got, want):.1%}, and the same class for {same} of 8")
+        assert error_of(got, want) < (0.05 if precision == "int8" else 0.15)

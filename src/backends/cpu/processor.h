@@ -1,0 +1,16 @@
+// What this processor offers beyond Highway's instruction sets.
+#pragma once
+
+namespace polytrace::cpu {
+
+struct Processor {
+  bool bfloat16_pairs;  // AVX-512's product of them
+  bool bfloat16_tiles;  // AMX, or Arm's matrix products, which only PyTorch's kernels use
+  bool float16_tiles;
+  bool int8_products;  // VNNI, which oneDNN needs for PyTorch's fast int8 product
+};
+
+// The tests change it, to take the other processors' paths.
+Processor& processor();
+
+}  // namespace polytrace::cpu
