@@ -12,6 +12,8 @@ namespace {
 // Relative to the largest finite magnitude in eager's tensor.
 double tolerance_for(const at::Tensor& tensor, const Options& options) {
   if (options.precision != Precision::Full) return 0.25;
+  // Eager itself is a few percent from the true result, and a replay rounds in other places.
+  if (tensor.scalar_type() == at::kBFloat16) return 8e-2;
   // cuDNN rounds float32 to TF32 by default, and its choice of algorithm depends on the layout.
   return tensor.element_size() < 4 || (options.fast_cuda && tensor.is_cuda()) ? 2e-2 : 1e-4;
 }

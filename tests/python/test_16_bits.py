@@ -73,6 +73,27 @@ def test_no_further_from_float64_than_eager(build, autocast, dtype, device, back
         assert distance(got, exact) <= 1.1 * distance(eager, exact)
 
 
+def test_weights_stored_in_fp8_are_read_as_they_lie():
+    plain, inputs = models.unet(), models.unet_inputs(9, 11)
+    wide, narrow = copy.deepcopy(plain), plain.bfloat16()
+    wide.load_state_dict(narrow.state_dict())
+    for model in (wide, narrow):
+        model.enable_layerwise_casting(torch.float8_e4m3fn, model.dtype)
+    inputs = cast(inputs, torch.bfloat16)
+    exact, eager = wide(*cast(inputs, torch.float32)).sample.double(), narrow(*inputs).sample
+    polytrace.wrap(narrow, strict=True)(*inputs)
+    assert distance(narrow(*inputs).sample, exact) <= 1.1 * distance(eager, exact)
+    assert polytrace.stats(narrow).replays == 1 and "widen_in_packer x" in polytrace.explain(narrow)
+
+
+@both_types
+def test_verify_allows_for_the_types_rounding(dtype):
+    unet = polytrace.wrap(models.unet().to(dtype), verify=True)
+    for _ in range(6):
+        unet(*cast(models.unet_inputs(9, 11), dtype))
+    assert polytrace.stats(unet).replays == 5
+
+
 @both_types
 def test_exact_keeps_eagers_bits(dtype):
     pair = Pair(models.unet().to(dtype), tolerance=0, exact=True)

@@ -56,7 +56,7 @@ def test_every_step_passes(tmp_path):
 
 @pytest.mark.parametrize(
     ("failing", "step"),
-    [("test_8_bits", "test_fp8.py"), ("memcheck", "memcheck"), ("bench.gpu", "benchmark")],
+    [("test_8_bits", "test_8_bits.py"), ("memcheck", "memcheck"), ("bench.gpu", "benchmark")],
 )
 def test_it_goes_on_after_a_failed_step(tmp_path, failing, step):
     assert check_gpu(tmp_path, failing) == (1, dict.fromkeys(STEPS, "passed") | {step: "FAILED"})

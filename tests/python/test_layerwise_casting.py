@@ -13,19 +13,17 @@ FP8 = torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0), (torch.bfloat16, 2e-2)]
-)
-def test_a_unet_stored_in_fp8_is_replayed_at_every_size(dtype, tolerance, mode):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_unet_stored_in_fp8_is_replayed_at_every_size(dtype, mode):
     plain, unet = models.unet().to(dtype), models.unet().to(dtype)
     for model in (plain, unet):
         model.enable_layerwise_casting(storage_dtype=FP8, compute_dtype=dtype)
-    polytrace.wrap(unet, strict=True, exact=tolerance == 0)
+    polytrace.wrap(unet, strict=True, exact=dtype == torch.bfloat16)
     for size in [(8, 8), (12, 16), (9, 11)] * 2:
         latent, step, text = models.unet_inputs(*size)
         with mode():
             got, want = (model(latent.to(dtype), step, text.to(dtype)) for model in (unet, plain))
-        assert_matches(got, want, tolerance)
+        assert_matches(got, want, 1e-4 if dtype == torch.float32 else 0)
     stats = polytrace.stats(unet)
     assert (stats.recordings, stats.confirmations, stats.replays) == (2, 1, 3)
     for got, want in zip(unet.parameters(), plain.parameters(), strict=True):

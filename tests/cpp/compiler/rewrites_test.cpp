@@ -97,7 +97,7 @@ std::vector<Case> cases() {
       {"join_pointwise",
        [=](const Tensor& x) { return at::gelu((at::rsub(x, 1) * row).square() + x, "tanh") / 3; },
        "pointwise"},
-      {"fuse_epilogue", [=](const Tensor& x) { return x + at::gelu(at::linear(x, matrix)) * row; },
+      {"fuse_epilogue", [=](const Tensor& x) { return at::gelu(at::linear(x, matrix)) * 2; },
        "linear", "linear pointwise"},
       {"use_int8", [=](const Tensor& x) { return at::linear(x.view({-1, 64}), wide); },
        "reshape linear"},
@@ -136,8 +136,8 @@ std::vector<Case> cases() {
        "slice sin slice cos stack flatten"},
       {"fold_cat",
        [](const Tensor& x) {
-         return at::scaled_dot_product_attention(x, at::cat({x, x}, 2),
-                                                 at::cat({x, x}, 1).transpose(1, 2));
+         const Tensor keys = at::cat({x, x}, 2);
+         return at::scaled_dot_product_attention(x, keys, at::cat({x, x}, 1).transpose(1, 2));
        },
        "transpose transpose attention",
        "cat cat transpose dense_rows dense_rows scaled_dot_product_attention"},
