@@ -1,7 +1,9 @@
 """Finds the parts of a model or a pipeline, and puts wrappers into them."""
 
 import copy
+import sys
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsIndex, cast
 
@@ -17,6 +19,16 @@ class Attributes(dict[str, Any]):
     """
 
     __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`Module.__setattr__` asks, which is the only sign of `clone.__dict__ = model.__dict__`."""
+        asker = sys._getframe(1)
+        if asker.f_code.co_qualname == "Module.__setattr__":
+            found, given = self.get("__getstate__"), asker.f_locals
+            if given.get("name") == "__dict__" and isinstance(found, Installation):
+                found.share_with(given.get("self"))
+        return type(self)
 
     def _plain(self) -> dict[str, Any]:
         return {name: value for name, value in dict.items(self) if not _is_addition(name, value)}
@@ -109,6 +121,21 @@ class Installation:
         object.__setattr__(self.model, "__dict__", self._without_wrappers(vars(self.model)))
         for wrapper in self.wrappers:
             wrapper.engine = None  # for whoever still holds it
+
+    def share_with(self, other: object) -> None:
+        """A wrapper cannot tell on which of two modules it was looked up, so both must be plain."""
+        if other is self.model or not self.wrappers:
+            return
+        shared = vars(self.model)
+        self.remove()
+        shared.clear()
+        shared.update(vars(self.model))
+        object.__setattr__(self.model, "__dict__", shared)
+        warnings.warn(
+            f"{type(self.model).__name__} is no longer wrapped, since another module now shares "
+            "its `__dict__`. Give that one a copy instead",
+            stacklevel=4,
+        )
 
     def _without_wrappers(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         plain = {}
