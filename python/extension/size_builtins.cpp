@@ -1,7 +1,5 @@
 #include "size_builtins.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <array>
 #include <utility>
 
@@ -53,6 +51,7 @@ struct Builtin {
   py::object (*symbolic)(const py::handle&);
   vectorcallfunc* entry = nullptr;
   vectorcallfunc plain = nullptr;
+  PyObject* owner = nullptr;  // of the entry, held while that is replaced
 };
 
 // Guarded by the GIL.
@@ -123,9 +122,11 @@ void install(bool (*is_model_running)()) {
     } else if (object != nullptr && PyCFunction_Check(object) &&
                std::string_view(reinterpret_cast<PyCFunctionObject*>(object)->m_ml->ml_name) ==
                    builtin.name) {
-      builtin.entry = &reinterpret_cast<PyCFunctionObject*>(Py_NewRef(object))->vectorcall;
+      builtin.entry = &reinterpret_cast<PyCFunctionObject*>(object)->vectorcall;
     }
-    if (builtin.entry != nullptr) builtin.plain = std::exchange(*builtin.entry, kStandIns[i]);
+    if (builtin.entry == nullptr) continue;
+    builtin.owner = Py_NewRef(object);
+    builtin.plain = std::exchange(*builtin.entry, kStandIns[i]);
   }
   const py::object function =
       py::module_::import("torch._C").attr("_VariableFunctions").attr("linspace");
@@ -134,8 +135,9 @@ void install(bool (*is_model_running)()) {
 }
 
 void remove() {
-  for (const Builtin& builtin : builtins) {
+  for (Builtin& builtin : builtins) {
     if (builtin.entry != nullptr) *builtin.entry = builtin.plain;
+    Py_CLEAR(builtin.owner);
   }
   linspace->ml_meth = plain_linspace;
 }

@@ -114,6 +114,15 @@ trace::Generalization generalize(Watched& watched) {
   return trace::generalize(watched.tape, watched.signature.inputs, watched.call, repeat);
 }
 
+void add_binding(Cache& cache, Watched& watched, const std::shared_ptr<BranchSet>& branch_set,
+                 const std::shared_ptr<Derivation>& derivation,
+                 const std::shared_ptr<CachedSpecialization>& entry) {
+  branch_set->confirm(derivation, watched.keys.sizes);
+  cache.bind(watched.keys.binding,
+             std::make_shared<Binding>(watched.signature.state, entry, std::move(watched.tape),
+                                       std::move(watched.recipe), branch_set));
+}
+
 }  // namespace
 
 CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& model,
@@ -167,10 +176,7 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
     update.entry = cache.add(update.entry);
   }
   if (!update.derivation->general.read_strides) cache.add(update.derivation);
-  branch_set->confirm(update.derivation, sizes);
-  cache.bind(watched.keys.binding,
-             std::make_shared<Binding>(signature.state, update.entry, std::move(watched.tape),
-                                       std::move(watched.recipe), branch_set));
+  add_binding(cache, watched, branch_set, update.derivation, update.entry);
   return update;
 }
 
@@ -182,10 +188,7 @@ std::shared_ptr<CachedSpecialization> recheck(Cache& cache, Watched watched) {
   auto entry = cache.add(derivation->entry);
   if (cache.binding(watched.keys.binding)) return entry;
   const auto branch_set = cache.branch_set(watched.keys.branch_set, watched.call);
-  branch_set->confirm(derivation, sizes);
-  cache.bind(watched.keys.binding,
-             std::make_shared<Binding>(watched.signature.state, entry, std::move(watched.tape),
-                                       std::move(watched.recipe), branch_set));
+  add_binding(cache, watched, branch_set, derivation, entry);
   return entry;
 }
 

@@ -32,33 +32,28 @@ bool holds_state(const ir::Program& program) {
 
 }  // namespace
 
-std::shared_ptr<Plans::Known> Plans::find(const ir::Program& program) {
+std::shared_ptr<Plans::Known> Plans::entry_for(const ir::Program& program) {
   const uint64_t key = hash_of_sizes(program);
-  std::unique_lock lock(mutex_);
-  const auto known = known_.find(key);
-  lock.unlock();
-  return known && is_identical(known->program, program) ? known : nullptr;
-}
-
-std::shared_ptr<Plans::Known> Plans::add(const ir::Program& program) {
-  auto known = std::make_shared<Known>(program, executor.compile(program));
   Discarded discarded;
   const std::scoped_lock lock(mutex_);
-  known_.put(hash_of_sizes(program), known, discarded);
+  auto known = known_.find(key);
+  if (known && is_identical(known->program, program)) return known;
+  known = std::make_shared<Known>(program);
+  known_.put(key, known, discarded);
   return known;
 }
 
 std::shared_ptr<const replay::Executable> Plans::for_binding(const ir::Program& tape) {
-  if (holds_state(tape)) return executor.with_capture(*executor.compile(tape));
-  const auto known = find(tape);
-  return executor.with_capture(*(known ? known : add(tape))->executable);
+  return executor.with_capture(
+      *(holds_state(tape) ? executor.compile(tape) : for_segment(tape, /*may_capture=*/false)));
 }
 
 std::shared_ptr<const replay::Executable> Plans::for_segment(const ir::Program& segment,
                                                              bool may_capture) {
-  const auto known = find(segment);
-  if (!known || !may_capture) return (known ? known : add(segment))->executable;
-  const std::scoped_lock lock(mutex_);
+  const auto known = entry_for(segment);
+  const std::scoped_lock lock(known->mutex);
+  if (!known->executable) return known->executable = executor.compile(known->program);
+  if (!may_capture) return known->executable;
   if (!known->captured) known->captured = executor.with_capture(*known->executable);
   return known->captured;
 }

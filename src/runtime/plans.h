@@ -25,14 +25,13 @@ class Plans {
  private:
   // It holds no tensor of the model's, so it outlasts any change of weights.
   struct Known {
-    ir::Program program;
+    const ir::Program program;
+    std::mutex mutex;  // for the two below, which are made on first use
     std::shared_ptr<const replay::Executable> executable;
     std::shared_ptr<const replay::Executable> captured;
   };
 
-  // Null if it is new.
-  std::shared_ptr<Known> find(const ir::Program& program);
-  std::shared_ptr<Known> add(const ir::Program& program);
+  std::shared_ptr<Known> entry_for(const ir::Program& program);
 
   std::mutex mutex_;
   Lru<uint64_t, Known> known_{limits::kSharedPlans};

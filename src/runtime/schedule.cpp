@@ -21,6 +21,10 @@ void Schedule::Backoff::start() {
   woken = false;
 }
 
+void Schedule::Backoff::pay_off() {
+  if (refusals == 0 && fruitless > 0) *this = {};
+}
+
 Schedule::History& Schedule::history_of(const Keys& keys) {
   auto history = histories_.find(keys.family);
   if (!history) {
@@ -124,14 +128,13 @@ void Schedule::leave_to_regions(const Keys& keys) {
 
 void Schedule::paid_off(const Keys& keys) {
   const std::scoped_lock lock(mutex_);
-  Backoff& backoff = history_of(keys).backoff;
-  if (backoff.refusals == 0 && backoff.fruitless > 0) backoff = {};
+  history_of(keys).backoff.pay_off();
 }
 
 void Schedule::replayed(const Keys& keys) {
-  paid_off(keys);
   const std::scoped_lock lock(mutex_);
   History& history = history_of(keys);
+  history.backoff.pay_off();
   history.calls_without_replay = history.new_answers = 0;
   history.setups.erase(keys.call);
 }

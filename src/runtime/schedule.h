@@ -55,6 +55,7 @@ class Schedule {
     std::unordered_set<uint64_t> watched;
 
     void start();
+    void pay_off();
   };
   struct History {
     Backoff backoff;
