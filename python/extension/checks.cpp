@@ -75,6 +75,12 @@ PyObject* Checks::keep(py::object object) {
   return kept_.emplace_back(std::move(object)).ptr();
 }
 
+PyObject* Checks::keep_once(py::object object) {
+  const auto known =
+      std::ranges::find_if(kept_once_, [&](PyObject* one) { return is_same(one, object.ptr()); });
+  return known != kept_once_.end() ? *known : kept_once_.emplace_back(keep(std::move(object)));
+}
+
 int Checks::traverse(visitproc visit, void* arg) const {
   for (const py::object& object : kept_) Py_VISIT(object.ptr());
   return 0;

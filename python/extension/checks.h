@@ -30,6 +30,8 @@ class Checks {
 
   // Everything that a check mentions is kept alive here, so that no address is reused.
   PyObject* keep(py::object object);
+  // The same, unless it has been given an equal one before. Returns the one that it keeps.
+  PyObject* keep_once(py::object object);
   const std::vector<py::object>& kept() const { return kept_; }
   int traverse(visitproc visit, void* arg) const;
 
@@ -125,6 +127,7 @@ class Checks {
   bool has_been_filled_in(const Dict& dict) const;
 
   std::vector<py::object> kept_;
+  std::vector<PyObject*> kept_once_;
   std::vector<PyObject*> items_;
   std::vector<std::pair<PyObject*, Label>> empty_containers_;
   std::vector<Field> fields_;

@@ -10,6 +10,7 @@
 
 #include "torch_objects.h"
 #include "trace/interception.h"
+#include "trace/proxy.h"
 
 namespace polytrace::python {
 namespace {
@@ -17,21 +18,42 @@ namespace {
 constexpr int64_t kMostValuesRead = 4096;
 
 thread_local Detours* current_detours = nullptr;
+// Of the thread's latest watched run.
+thread_local runtime::StateId latest_state = runtime::kUnknownState;
+thread_local MemoUses latest_uses;
 
 template <class Work>
 auto unwatched(Work&& work) {
-  trace::Interception::pause();
-  const auto resume = c10::make_scope_exit(&trace::Interception::resume);
+  const trace::Interception::Pause pause;
   return work();
 }
 
-py::object misses_of(PyObject* memo) {
-  const py::error_scope pending;
-  return unwatched(
-      [&]() -> py::object { return py::handle(memo).attr("cache_info")().attr("misses"); });
+py::object cache_info_of(PyObject* memo) {
+  return unwatched([&]() -> py::object { return py::handle(memo).attr("cache_info")(); });
+}
+
+bool has_missed(const py::object& before, const py::object& after) {
+  return !before.attr("misses").equal(after.attr("misses"));
+}
+
+bool is_guardable(PyObject* object) {
+  if (!is_bare_tensor(object)) return false;
+  const at::Tensor& tensor = tensor_in(object);
+  // A proxy stands for one that has passed in the watched run.
+  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true) &&
+         (trace::Proxy::of(tensor) != nullptr ||
+          (ir::unsupported_kind(tensor) == nullptr && tensor.numel() <= kMostValuesRead));
 }
 
 }  // namespace
+
+void use_again(const MemoUses& uses) {
+  for (PyObject* use : uses) {
+    py::dict keywords;
+    checked(PyDict_MergeFromSeq2(keywords.ptr(), PyTuple_GET_ITEM(use, 2), /*override=*/1));
+    checked(PyObject_Call(PyTuple_GET_ITEM(use, 0), PyTuple_GET_ITEM(use, 1), keywords.ptr()));
+  }
+}
 
 // The same for all threads, so they are replaced only while one needs them. Guarded by the GIL.
 struct Detours::Hooks {
@@ -66,10 +88,8 @@ struct Detours::Hooks {
 
   // A function mode calls it again, having stepped aside.
   static PyObject* on_tolist(PyObject* tensor, PyObject* unused) {
-    if (!is_watched() || at::impl::torch_function_mode_enabled() || !is_bare_tensor(tensor) ||
-        !c10::isIntegralType(tensor_in(tensor).scalar_type(), /*includeBool=*/true)) {
+    if (!is_watched() || at::impl::torch_function_mode_enabled() || !is_guardable(tensor))
       return plain_tolist(tensor, unused);
-    }
     py::object values;
     without_throwing([&] { values = current_detours->read_values(tensor); });
     return values.release().ptr();
@@ -88,6 +108,9 @@ Detours::Detours(Snapshot& snapshot, Notes& notes, Pass pass)
     : snapshot_(snapshot), notes_(notes), pass_(pass) {
   Hooks::install();
   current_detours = this;
+  if (pass != Pass::Watched) return;
+  latest_state = snapshot.id;
+  latest_uses.clear();
 }
 
 Detours::~Detours() {
@@ -96,13 +119,15 @@ Detours::~Detours() {
 }
 
 bool Detours::can_guard(PyObject* method) {
-  if (!PyCFunction_Check(method) ||
-      reinterpret_cast<PyCFunctionObject*>(method)->m_ml != Hooks::tolist)
-    return false;
-  PyObject* const self = PyCFunction_GET_SELF(method);
-  return is_bare_tensor(self) && ir::unsupported_kind(tensor_in(self)) == nullptr &&
-         c10::isIntegralType(tensor_in(self).scalar_type(), /*includeBool=*/true) &&
-         tensor_in(self).numel() <= kMostValuesRead;
+  return PyCFunction_Check(method) &&
+         reinterpret_cast<PyCFunctionObject*>(method)->m_ml == Hooks::tolist &&
+         is_guardable(PyCFunction_GET_SELF(method));
+}
+
+const MemoUses& Detours::latest_memo_uses(const Snapshot& snapshot) {
+  if (snapshot.id != latest_state)
+    throw trace::Refused(trace::Reason::NotRepeatable, "another call was made as it ended");
+  return latest_uses;
 }
 
 py::object Detours::read_values(PyObject* tensor) {
@@ -112,9 +137,6 @@ py::object Detours::read_values(PyObject* tensor) {
         [&] { return checked(Hooks::plain_tolist(to_python(values).ptr(), nullptr)); });
   };
   if (pass_ == Pass::Watched) {
-    // The watch has refused any other.
-    if (ir::unsupported_kind(read) != nullptr || read.numel() > kMostValuesRead)
-      return as_list(read);
     notes_.values_read.push_back(
         unwatched([&] { return read.clone(at::MemoryFormat::Contiguous); }));
   }
@@ -134,7 +156,7 @@ bool Detours::holds_temporary(PyObject* key) const {
 void Detours::stop_at_miss() {
   const Detours* const detours = current_detours;
   if (detours != nullptr && detours->memo_ != nullptr &&
-      !same_value(misses_of(detours->memo_).ptr(), detours->misses_before_.ptr())) {
+      has_missed(detours->cache_infos_.at(detours->memo_), cache_info_of(detours->memo_))) {
     throw std::runtime_error("a memoized function runs again");
   }
 }
@@ -142,17 +164,22 @@ void Detours::stop_at_miss() {
 py::object Detours::call_memo(PyObject* memo, PyObject* arguments, PyObject* keywords) {
   const auto call = [&] { return Hooks::plain_memo_call(memo, arguments, keywords); };
   notes_.has_memo_of_temporary |= holds_temporary(arguments) || holds_temporary(keywords);
-  const py::object before = misses_of(memo);
+  // Another thread's miss may be taken for this call's. That costs a watched run only a pass.
+  py::object& info = cache_infos_[memo];
+  if (!info || pass_ == Pass::WithoutData) info = cache_info_of(memo);
+  const py::object before = info;
   py::object result;
   if (pass_ == Pass::Watched) {
     result = py::reinterpret_steal<py::object>(unwatched(call));
   } else {
     memo_ = memo;
-    misses_before_ = before;
     result = py::reinterpret_steal<py::object>(call());
     memo_ = nullptr;
   }
-  if (!same_value(misses_of(memo).ptr(), before.ptr())) {
+  std::optional<py::error_already_set> error;
+  if (!result) error.emplace();
+  info = cache_info_of(memo);
+  if (has_missed(before, info)) {
     (pass_ == Pass::Watched ? notes_.filled_memo : missed_again_) = true;
     if (result && pass_ == Pass::Watched) {
       auto unless_done = c10::make_scope_exit([&] { snapshot_.abandon(); });
@@ -160,8 +187,18 @@ py::object Detours::call_memo(PyObject* memo, PyObject* arguments, PyObject* key
       unless_done.release();
     }
   }
-  if (!result) throw py::error_already_set();
+  if (error) throw *std::move(error);
+  if (pass_ == Pass::Watched && !info.attr("maxsize").is_none())
+    note_use(memo, arguments, keywords);
   return result;
+}
+
+void Detours::note_use(PyObject* memo, PyObject* arguments, PyObject* keywords) {
+  if (notes_.has_memo_of_temporary) return;
+  const py::tuple named =
+      keywords == nullptr ? py::tuple() : py::tuple(checked(PyDict_Items(keywords)));
+  latest_uses.push_back(
+      snapshot_.checks.keep_once(py::make_tuple(py::handle(memo), py::handle(arguments), named)));
 }
 
 }  // namespace polytrace::python

@@ -2,14 +2,20 @@
 //
 // `Tensor.tolist` reads data without an operation, so a small read of integers is made into a value
 // guard. A memoized function is not watched: the tape is then that of the next call, which finds
-// the result in the memo.
+// the result in the memo. A replay looks it up too if the memo is bounded, and so drops entries in
+// the order of their use.
 #pragma once
 
+#include <unordered_map>
 #include <vector>
 
 #include "snapshot.h"
 
 namespace polytrace::python {
+
+// Each is a tuple of a memo, its arguments and its pairs of keywords, which a snapshot keeps.
+using MemoUses = std::vector<PyObject*>;
+void use_again(const MemoUses& uses);
 
 // Active on this thread while it lives.
 class Detours {
@@ -29,6 +35,8 @@ class Detours {
 
   // For a built-in method that reads a tensor's values.
   static bool can_guard(PyObject* method);
+  // Those of bounded memos in this thread's latest watched run, which must have had this snapshot.
+  static const MemoUses& latest_memo_uses(const Snapshot& snapshot);
   // In the pass without data, as a frame starts. Throws if it is a memoized function's, whose
   // effects must not happen again.
   static void stop_at_miss();
@@ -41,14 +49,15 @@ class Detours {
   py::object read_values(PyObject* tensor);
   bool holds_temporary(PyObject* key) const;
   py::object call_memo(PyObject* memo, PyObject* arguments, PyObject* keywords);
+  void note_use(PyObject* memo, PyObject* arguments, PyObject* keywords);
 
   Snapshot& snapshot_;
   Notes& notes_;
   const Pass pass_;
   size_t reads_ = 0;
   bool missed_again_ = false;
-  PyObject* memo_ = nullptr;  // that is being called
-  py::object misses_before_;
+  PyObject* memo_ = nullptr;                               // that is being called
+  std::unordered_map<PyObject*, py::object> cache_infos_;  // the latest of each memo
 };
 
 }  // namespace polytrace::python

@@ -1,5 +1,6 @@
 #include "result.h"
 
+#include "detours.h"
 #include "runtime/keys.h"
 #include "torch_objects.h"
 
@@ -11,6 +12,7 @@ using Kind = Tree::Kind;
 struct Blueprint {
   std::vector<Tree> writes;  // each names by its `index` the container that it refills
   Tree result;
+  MemoUses memo_uses;
 };
 
 class ResultReader final : private TreeReader {
@@ -27,6 +29,7 @@ class ResultReader final : private TreeReader {
       read_contents(contents_of(arguments.containers()[number].ptr()), write);
     }
     blueprint->result = read(result);
+    if (keeper_ != nullptr) blueprint->memo_uses = Detours::latest_memo_uses(*keeper_);
     outcome_.recipe.detail = std::move(blueprint);
     return std::move(outcome_);
   }
@@ -133,6 +136,7 @@ runtime::Outcome take_apart(PyObject* result, const Arguments& arguments, const 
 py::object put_together(const runtime::Recipe& recipe, const std::vector<c10::IValue>& outputs,
                         const Arguments& arguments) {
   const auto& blueprint = *static_cast<const Blueprint*>(recipe.detail.get());
+  use_again(blueprint.memo_uses);
   std::vector<py::object> leaves;
   leaves.reserve(outputs.size());
   for (const c10::IValue& output : outputs) leaves.push_back(to_python(output));

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "api/module_state.h"
@@ -128,7 +129,17 @@ class NativeCall final : public runtime::Call {
 
   const runtime::Signature& prepare_to_watch() override {
     signature_.state = wrapping_.states.add(*state_, wrapping_.function);
+    runs_code_ = true;
     return signature_;
+  }
+
+  // All lambdas have one name.
+  std::string kind() const override {
+    std::set<c10::ScalarType> types;
+    for (const at::Tensor& tensor : state_->tensors) types.insert(tensor.scalar_type());
+    std::string kind = wrapping_.source;
+    for (const c10::ScalarType type : types) kind += c10::toString(type);
+    return kind;
   }
 
   std::vector<std::string> input_names() override {
@@ -144,7 +155,7 @@ class NativeCall final : public runtime::Call {
     result = body_(stand_ins.empty() ? arguments_ : arguments_with(stand_ins));
   }
 
-  bool has_pointers() const override { return wrapping_.model.script.isNone(); }
+  bool has_pointers() const override { return runs_code_ && wrapping_.model.script.isNone(); }
   bool is_exposed(const at::Tensor& tensor) override {
     if (registered_.empty()) {
       for (const at::Tensor& weight : state_->tensors) {
@@ -240,6 +251,7 @@ class NativeCall final : public runtime::Call {
   const std::type_info& types_;
   NativeFunction::Body body_;
   runtime::Signature signature_;
+  bool runs_code_ = false;
   std::unique_ptr<api::ModuleState> state_;
   ska::flat_hash_set<const c10::StorageImpl*> registered_;  // the memory of its tensors
 };

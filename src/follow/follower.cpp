@@ -1,14 +1,16 @@
 #include "follow/follower.h"
 
 #include <ATen/TensorUtils.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/util/strides.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cuda/driver.h"
+#include "backends/cpu/scratch.h"
 #include "log/log.h"
+#include "passes/passes.h"
+#include "trace/autocast_cache.h"
 
 namespace polytrace::follow {
 namespace {
@@ -16,26 +18,14 @@ namespace {
 using ir::Argument;
 using ir::ValueId;
 
-// A larger weight costs too much to copy in every call.
-constexpr size_t kLargestCopiedWeight = size_t{64} << 10;
-// Nor is an operation worth a copy of an argument that is this much larger than its results.
-constexpr size_t kMostCopiedForAResult = 16;
+// A copy costs its bytes, and the end of a segment those of its live stand-ins, a few times over.
+constexpr size_t kBytesAlwaysCopied = size_t{1} << 20;
+constexpr size_t kCopiedForALiveByte = 2;
+// From here on, fresh pages would cost more than the copy.
+constexpr size_t kBytesForTheArena = size_t{64} << 10;
 // What a segment keeps alive of tensors that eager would have freed by then.
 constexpr size_t kBytesAlwaysKept = size_t{64} << 20;
 constexpr size_t kLargestInputsKept = 8;
-
-size_t bytes_of(const ir::Metadata& tensor) {
-  return tensor.element_count() * c10::elementSize(tensor.dtype);
-}
-
-// A model may try a large tensor, and take another way if there is no memory for it.
-bool may_not_fit(const ir::Metadata& result) {
-  static const size_t host_memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  if (bytes_of(result) < kBytesAlwaysKept) return false;
-  cuda::Driver* driver = cuda::driver_for(result.device);
-  return bytes_of(result) >
-         (driver != nullptr ? driver->memory_bytes(result.device) : host_memory) / 8;
-}
 
 // The model has entered a mode, a transform or a tracer of someone else's.
 bool is_under_another_tool(const c10::impl::LocalDispatchKeySet& at_start) {
@@ -55,7 +45,13 @@ bool looks_like_a_weight(const at::Tensor& tensor, const c10::Argument& formal) 
 }
 
 at::Tensor copy_of(const at::Tensor& tensor) {
-  return ir::span_of(tensor).clone().as_strided(tensor.sizes(), tensor.strides());
+  const at::Tensor span = ir::span_of(tensor);
+  const at::Tensor copy = span.is_cpu() && span.nbytes() > kBytesForTheArena
+                              ? at::from_blob(cpu::allocate_block(span.nbytes()), span.sizes(),
+                                              cpu::release_block, span.options())
+                                    .copy_(span)
+                              : span.clone();
+  return copy.as_strided(tensor.sizes(), tensor.strides());
 }
 
 bool is_still_like(const at::Tensor& tensor, const at::Tensor& copy) {
@@ -72,12 +68,15 @@ struct Follower::Step {
     ValueId input;  // the same, unless the segment transposes it
     at::Tensor tensor;
     bool is_copied;
+    bool is_cast;
   };
 
   std::span<const c10::IValue> arguments;
   ir::Node node;
   size_t first_new_value;
   c10::SmallVector<NewRead, 4> reads;
+  c10::SmallVector<const c10::TensorImpl*, 2> casts;  // autocast's, which the model cannot reach
+  bool is_short_of_room = false;
   bool is_plain = true;  // its arguments can be part of a program
   bool reads_stand_in = false;
   bool writes = false;
@@ -86,21 +85,28 @@ struct Follower::Step {
 };
 
 Follower::Follower(trace::Host& host, trace::Recorder& recorder,
-                   std::shared_ptr<const Precedents> precedents, Runner runner)
+                   std::shared_ptr<const Precedents> precedents, Runner runner, bool is_familiar)
     : host_(host),
       recorder_(recorder),
       precedents_(std::move(precedents)),
-      runner_([this, runner = std::move(runner)](const auto& program, const auto& inputs,
-                                                 trace::Host* asked) {
-        samples_.require_unchanged(inputs.tensors);
-        return runner(program, inputs, asked);
-      }),
+      runner_(std::move(runner)),
       surroundings_{ir::Modes::current(), c10::impl::tls_local_dispatch_key_set(), host.detach()},
-      segment_(std::make_shared<Segment>(surroundings_, &runner_)) {}
+      is_familiar_(is_familiar) {
+  begin_segment();
+}
 
 Follower::~Follower() {
   const auto lock = segment_->lock();
   segment_->runner = nullptr;
+}
+
+void Follower::begin_segment() {
+  reads_.clear();
+  memory_read_.clear();
+  room_.forget();
+  bytes_kept_ = largest_kept_ = 0;
+  segment_ = std::make_shared<Segment>(surroundings_, &runner_);
+  segment_->program.feeds_unknown_code = !is_familiar_;
 }
 
 void Follower::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
@@ -109,11 +115,9 @@ void Follower::on_operation(const c10::OperatorHandle& op, torch::jit::Stack& st
   auto segment = segment_;
   auto lock = segment->lock();
   if (segment->has_run()) {
-    reads_.clear();
-    memory_read_.clear();
-    bytes_kept_ = largest_kept_ = 0;
     lock.unlock();
-    segment = segment_ = std::make_shared<Segment>(surroundings_, &runner_);
+    begin_segment();
+    segment = segment_;
     lock = segment->lock();
   }
   const Inspection inspection(segment.get());
@@ -132,9 +136,12 @@ void Follower::on_abandon() {
 }
 
 void Follower::finish() {
+  if (!is_familiar_) {
+    const auto lock = segment_->lock();
+    segment_->program.feeds_unknown_code = passes::quantizes_activations(recorder_.tape());
+  }
   segment_->run(&host_);
   reads_.clear();
-  samples_.look_again();
 }
 
 void Follower::perform(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
@@ -145,8 +152,19 @@ void Follower::perform(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
   if (recorder_.refusal() || step.node.is(ir::kCommunicates)) precedents_ = nullptr;
   if (step.is_plain && precedents_ && (take_view(step, stack) || try_to_put_off(step, stack)))
     return;
+  if (step.is_plain && precedents_) notice_new_operator(step.node);
   roll_back(step);
   run_now(step, stack);
+}
+
+void Follower::notice_new_operator(const ir::Node& node) {
+  if (node.is(ir::kReadsMetadata | ir::kView) ||
+      ir::all_values(node.arguments, [](ValueId) { return false; }) ||
+      has_been_met(segment_->program, node, *precedents_)) {
+    return;
+  }
+  is_familiar_ = false;
+  lacked_precedents_ = segment_->program.feeds_unknown_code = true;
 }
 
 void Follower::run_now(const Step& step, torch::jit::Stack& stack) {
@@ -154,18 +172,15 @@ void Follower::run_now(const Step& step, torch::jit::Stack& stack) {
   const bool may_do_anything = !step.is_plain || node.is(ir::kBarrier | ir::kCommunicates) ||
                                trace::announces_data_assignment(node.op);
   const bool computes = !step.hands_back_argument && !node.is(ir::kReadsMetadata | ir::kView);
-  if ((may_do_anything || step.writes_what_is_read || (step.reads_stand_in && computes)) &&
+  if ((may_do_anything || step.is_short_of_room || step.writes_what_is_read ||
+       (step.reads_stand_in && computes)) &&
       !segment_->program.nodes.empty()) {
     if (log::debugging()) log::debug("what was put off runs before " + ir::name_of(node.op));
-    segment_->program.feeds_unknown_code = node.is(ir::kBarrier);
+    segment_->program.feeds_unknown_code |= node.is(ir::kBarrier);
     segment_->run(&host_);
     reads_.clear();
   }
-  if (may_do_anything) samples_.forget_all();
-  for (size_t i = 0; step.writes && i < step.arguments.size(); ++i) {
-    if (!ir::writes(node.op, step.arguments, i)) continue;
-    for (const at::Tensor& tensor : ir::tensors_in(step.arguments[i])) samples_.forget(tensor);
-  }
+  if (computes) room_.forget();
   run_at_once_ += static_cast<int>(computes);
   // Should it want a stand-in's data after all, it gets them.
   const Inspection none(nullptr);
@@ -222,11 +237,10 @@ ValueId Follower::value_of(const at::Tensor& tensor, const c10::Argument& formal
   }
 
   // A pointer or an array may change its values before the segment runs.
-  const bool is_exposed = host_.is_exposed(tensor);
+  const bool is_cast = std::ranges::count(step.casts, tensor.unsafeGetTensorImpl()) != 0;
   const bool is_weight = looks_like_a_weight(tensor, formal);
-  const bool is_copied = is_exposed || (host_.has_pointers() && tensor.is_cpu() &&
-                                        tensor.nbytes() <= kLargestCopiedWeight);
-  if (host_.has_pointers() && !is_copied) samples_.take(tensor);
+  const bool is_copied =
+      !is_cast && ((host_.has_pointers() && tensor.is_cpu()) || host_.is_exposed(tensor));
 
   const ValueId input = program.add_value(ir::Metadata::of(tensor));
   step.is_plain &= !program.values[input].is_lazy();
@@ -240,7 +254,7 @@ ValueId Follower::value_of(const at::Tensor& tensor, const c10::Argument& formal
     std::ranges::reverse(program.values[input].sizes);
     std::ranges::reverse(program.values[input].strides);
   }
-  step.reads.push_back({id, input, tensor, is_copied});
+  step.reads.push_back({id, input, tensor, is_copied, is_cast});
   return id;
 }
 
@@ -317,14 +331,20 @@ bool Follower::try_to_put_off(Step& step, torch::jit::Stack& stack) {
 
   size_t result_bytes = step.writes ? bytes_of(program[step.node.arguments[0]]) : 0;
   for (const ir::Metadata& result : prediction.results) result_bytes += bytes_of(result);
-  const auto costs_too_much = [&](const Step::NewRead& read) {
-    return read.is_copied &&
-           read.tensor.nbytes() >
-               kMostCopiedForAResult * std::max(result_bytes, kLargestCopiedWeight);
-  };
-  if (std::ranges::any_of(prediction.results, may_not_fit) ||
-      std::ranges::any_of(step.reads, costs_too_much))
+  const size_t live_bytes = segment_->live_bytes() + result_bytes;
+  const c10::Device device =
+      step.writes ? program[step.node.arguments[0]].device : prediction.results[0].device;
+  step.is_short_of_room = !room_.is_left_for(device, result_bytes, live_bytes + bytes_kept_);
+  if (step.is_short_of_room ||
+      (!step.writes && !take_cached_casts(step, prediction.results[0], stack)))
     return false;
+
+  size_t copied_bytes = 0;
+  for (const Step::NewRead& read : step.reads)
+    copied_bytes += read.is_copied ? read.tensor.nbytes() : 0;
+  const bool ends_segment =
+      copied_bytes > std::max(kBytesAlwaysCopied, kCopiedForALiveByte * live_bytes);
+  for (Step::NewRead& read : step.reads) read.is_copied &= !ends_segment;
 
   ++put_off_;
   stack.resize(stack.size() - step.arguments.size() + (step.writes ? 1 : 0));
@@ -339,6 +359,32 @@ bool Follower::try_to_put_off(Step& step, torch::jit::Stack& stack) {
     node.results.push_back(Argument::of_value(program.add_value(std::move(result))));
     stack.emplace_back(StandIn::make(segment_, node.results.back().value()));
   }
+  if (ends_segment) {
+    segment_->run(&host_);
+    reads_.clear();
+  }
+  return true;
+}
+
+// What autocast has kept may be stale, and may be dropped before the segment runs. False if there
+// is no telling which casts the operation would use.
+bool Follower::take_cached_casts(Step& step, const ir::Metadata& result, torch::jit::Stack& stack) {
+  const auto is_cacheable = [](const c10::IValue& argument) {
+    return argument.isTensor() && trace::is_cacheable(argument.toTensor());
+  };
+  if (std::ranges::none_of(step.arguments, is_cacheable)) return true;
+  const trace::Casts casts = trace::casts_of(step.node, result);
+  if (casts == trace::Casts::Nothing || !trace::autocast_keeps_casts()) return true;
+  if (casts == trace::Casts::Unknown) return false;
+
+  roll_back(step);
+  step = {step.arguments, {step.node.op}, step.first_new_value};
+  for (c10::IValue& argument : std::span(stack).last(step.arguments.size())) {
+    if (!is_cacheable(argument)) continue;
+    argument = trace::cached_cast(argument.toTensor());
+    step.casts.push_back(argument.unsafeToTensorImpl());
+  }
+  describe(step);
   return true;
 }
 
@@ -356,7 +402,8 @@ void Follower::commit(Step& step) {
       transposition.traits = traits_of(program, transposition);
     }
     reads_[read.tensor.unsafeGetTensorImpl()] = {read.id, read.tensor, copy};
-    if (read.is_copied || !host_.may_hold(read.tensor)) {
+    // The caller's autocast block holds its casts anyway.
+    if (read.is_cast ? step.node.modes != 0 : read.is_copied || !host_.may_hold(read.tensor)) {
       bytes_kept_ += read.tensor.nbytes();
       largest_kept_ = std::max(largest_kept_, read.tensor.nbytes());
     }

@@ -9,8 +9,8 @@
 #include <memory>
 
 #include "follow/precedents.h"
+#include "follow/room.h"
 #include "follow/segment.h"
-#include "follow/weight_samples.h"
 #include "trace/recorder.h"
 
 namespace polytrace::follow {
@@ -18,8 +18,10 @@ namespace polytrace::follow {
 class Follower final : public trace::Interceptor {
  public:
   // The recorder tapes the run as if it were a real one. Without precedents it is one.
+  // `is_familiar` says that such a model has been seen whole, and did not quantize its activations.
+  // Any other may do so after a side exit, so what runs before one keeps eager's bits.
   Follower(trace::Host& host, trace::Recorder& recorder,
-           std::shared_ptr<const Precedents> precedents, Runner runner);
+           std::shared_ptr<const Precedents> precedents, Runner runner, bool is_familiar);
   ~Follower() override;
   Follower(const Follower&) = delete;
   Follower& operator=(const Follower&) = delete;
@@ -37,7 +39,8 @@ class Follower final : public trace::Interceptor {
   int64_t run_at_once() const { return run_at_once_; }
   // Whether this run has something to teach.
   bool lacked_precedents() const { return lacked_precedents_; }
-  bool saw_weight_overwritten() const { return samples_.saw_change(); }
+  // False too once the run has come to an operator that is new.
+  bool is_familiar() const { return is_familiar_; }
 
  private:
   struct Step;
@@ -48,14 +51,17 @@ class Follower final : public trace::Interceptor {
     at::Tensor copy;  // if the segment does not read it where it lies
   };
 
+  void begin_segment();
   void perform(const c10::OperatorHandle& op, torch::jit::Stack& stack);
   void describe(Step& step);
   ir::ValueId value_of(const at::Tensor& tensor, const c10::Argument& formal, Step& step);
   bool take_view(Step& step, torch::jit::Stack& stack);
   bool try_to_put_off(Step& step, torch::jit::Stack& stack);
   bool writes_only_to_a_stand_in(const Step& step) const;
+  bool take_cached_casts(Step& step, const ir::Metadata& result, torch::jit::Stack& stack);
   void commit(Step& step);
   void roll_back(const Step& step);
+  void notice_new_operator(const ir::Node& node);
   void run_now(const Step& step, torch::jit::Stack& stack);
 
   trace::Host& host_;
@@ -66,7 +72,8 @@ class Follower final : public trace::Interceptor {
   std::shared_ptr<Segment> segment_;
   ska::flat_hash_map<const c10::TensorImpl*, Read> reads_;
   ska::flat_hash_set<const c10::StorageImpl*> memory_read_;  // where it lies
-  WeightSamples samples_;
+  Room room_;
+  bool is_familiar_;
   size_t bytes_kept_ = 0;  // of the segment's inputs, apart from the model's own
   size_t largest_kept_ = 0;
   int64_t put_off_ = 0;

@@ -7,10 +7,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "graph/hasher.h"
+#include "ir/bytes.h"
 #include "rules/shape_rules.h"
+#include "trace/generalization.h"
 
 namespace polytrace::follow {
 namespace {
@@ -23,7 +26,7 @@ using ir::ValueId;
 using Order = c10::SmallVector<char, 8>;
 
 // Stored precedents outlive this code. Change it whenever a key or an outcome changes its meaning.
-constexpr char kScheme = 1;
+constexpr char kScheme = 2;
 
 // An outcome is empty if it cannot be foreseen. Otherwise it is kReturnsFirst, or for each result
 // its type, its device's type and index, and then kLikeFirst or kInOrder and its dimensions.
@@ -100,10 +103,7 @@ class Key {
  private:
   static constexpr size_t kMaskPosition = 3;
 
-  template <class Plain>
-  void add(const Plain& value) {
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
-  }
+  void add(const auto& value) { ir::append_bytes(bytes_, value); }
 
   void add_tensor(ValueId id, bool is_mask) {
     if (id == ir::kNoValue) return add('-');
@@ -148,10 +148,8 @@ class Key {
 
   // Whether only the number's sign and type can change the kind of result.
   static bool is_free(const c10::Argument& formal) {
-    c10::TypePtr type = formal.type();
-    if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-    return type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::TensorType ||
-           formal.name() == "scale" || std::ranges::count(kSizeArguments, formal.name()) != 0;
+    return trace::is_arithmetic(formal, /*with_floats=*/false) || formal.name() == "scale" ||
+           std::ranges::count(kSizeArguments, formal.name()) != 0;
   }
 
   // PyTorch refuses a number that does not fit a narrow type.
@@ -174,9 +172,33 @@ class Key {
   std::string bytes_;
 };
 
-bool can_be_put_off(const Node& node) {
-  return node.is(ir::kCapturable) && !node.is(ir::kEffects | ir::kMayRefuse | ir::kView) &&
+bool only_computes(const Node& node) {
+  return node.is(ir::kCapturable) && !node.is(ir::kEffects | ir::kView) &&
          !node.op.hasTag(at::Tag::inplace_view) && !node.arguments.empty();
+}
+
+// A variance warns if it has no degree of freedom, which turns on sizes that a key leaves out.
+bool may_warn(const Program& program, const Node& node, const c10::DimVector& result) {
+  const Argument* correction = node.find("correction");
+  if (correction == nullptr && node.find("unbiased") == nullptr) return false;
+  const int64_t count = program[node.arguments[0]].element_count() / c10::multiply_integers(result);
+  return static_cast<double>(count) <=
+         (correction != nullptr ? correction->number().value_or(1) : 1);
+}
+
+// Has no outcome, and only says that the operator has been met, with 8-bit numbers or without.
+uint64_t key_of_operator(const Program& program, const Node& node) {
+  const auto is_wide = [](c10::ScalarType type) {
+    return type == at::kBool || c10::elementSize(type) > 1;
+  };
+  const Argument* dtype = node.find("dtype");
+  graph::Hasher hasher;
+  hasher.add(node.op.operator_name().name);
+  hasher.add(static_cast<uint64_t>(
+      ir::all_values(node.arguments,
+                     [&](ValueId id) { return is_wide(program.values[id].dtype); }) &&
+      (dtype == nullptr || !dtype->constant.isInt() || is_wide(dtype->constant.toScalarType()))));
+  return hasher.digest();
 }
 
 ValueId first_of(const Node& node) {
@@ -269,15 +291,21 @@ void learn(const Program& tape, c10::function_ref<bool(c10::Device)> is_worthwhi
   for (const Node& node : tape.nodes) {
     ir::for_each_value(node.arguments, [&](ValueId id) { made = std::max(made, id + 1); });
     const auto pays = [&](ValueId id) { return is_worthwhile(tape.values[id].device); };
-    if (can_be_put_off(node) && !node.error && ir::all_values(node.results, pays)) {
+    if (!ir::all_values(node.arguments, std::not_fn(pays)))
+      precedents.try_emplace(key_of_operator(tape, node));
+    if (only_computes(node) && !node.error && ir::all_values(node.results, pays)) {
       Key key(tape, node);
       ir::for_each_value(node.results, [&](ValueId id) { key.add_ones(tape.values[id].sizes); });
-      std::string outcome = outcome_of(tape, node, made);
+      std::string outcome = node.is(ir::kMayRefuse) ? "" : outcome_of(tape, node, made);
       const auto [known, is_new] = precedents.try_emplace(key.hash(), outcome);
       if (known->second != outcome) known->second.clear();
     }
     ir::for_each_value(node.results, [&](ValueId id) { made = std::max(made, id + 1); });
   }
+}
+
+bool has_been_met(const Program& program, const Node& node, const Precedents& precedents) {
+  return precedents.contains(key_of_operator(program, node));
 }
 
 std::optional<Sizes> result_sizes(const Program& program, const Node& node) {
@@ -299,8 +327,9 @@ std::optional<Sizes> result_sizes(const Program& program, const Node& node) {
 }
 
 Prediction predict(const Program& program, const Node& node, const Precedents& precedents) {
-  const auto all_sizes = can_be_put_off(node) ? result_sizes(program, node) : std::nullopt;
-  if (!all_sizes) return {};
+  if (!only_computes(node) || node.is(ir::kMayRefuse)) return {};
+  const auto all_sizes = result_sizes(program, node);
+  if (!all_sizes || (!all_sizes->empty() && may_warn(program, node, all_sizes->front()))) return {};
   Key key(program, node);
   for (const c10::DimVector& sizes : *all_sizes) key.add_ones(sizes);
   const auto known = precedents.find(key.hash());

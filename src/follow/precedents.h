@@ -19,7 +19,7 @@ using Sizes = std::vector<c10::DimVector>;
 
 struct Prediction {
   enum class Kind : uint8_t {
-    Unsure,  // also of whether it would raise
+    Unsure,  // also of whether it would raise or warn
     Unprecedented,
     FirstArgument,  // which `to` and operations in place return
     New,
@@ -32,6 +32,9 @@ struct Prediction {
 // Adds those of a tape. An operation whose kind has turned out in two ways is never predicted.
 void learn(const ir::Program& tape, c10::function_ref<bool(c10::Device)> is_worthwhile,
            Precedents& precedents);
+
+// Whether a tape that was learned from had this operator, for one that is given tensors.
+bool has_been_met(const ir::Program& program, const ir::Node& node, const Precedents& precedents);
 
 // Empty if there is no rule, the rule refuses the arguments, or a result would be empty.
 std::optional<Sizes> result_sizes(const ir::Program& program, const ir::Node& node);

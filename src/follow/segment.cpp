@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "replay/plan.h"
+#include "trace/autocast_cache.h"
 
 namespace polytrace::follow {
 namespace {
@@ -33,6 +34,10 @@ void fill(c10::StorageImpl& memory, const ir::Value& value, at::Tensor result) {
 }
 
 }  // namespace
+
+size_t bytes_of(const ir::Metadata& tensor) {
+  return tensor.element_count() * c10::elementSize(tensor.dtype);
+}
 
 void copy_view_relation(const at::Tensor& view, const at::Tensor& base, const at::Tensor& copy) {
   namespace autograd = torch::autograd;
@@ -68,6 +73,13 @@ bool Segment::is_on_its_stream() const {
   return !stream_ || current_stream(stream_->device()) == *stream_;
 }
 
+size_t Segment::live_bytes() {
+  std::erase_if(memories, [](const auto& memory) { return memory.second.expired(); });
+  size_t bytes = 0;
+  for (const auto& [id, memory] : memories) bytes += bytes_of(program.values[id]);
+  return bytes;
+}
+
 void Segment::run(trace::Host* host) {
   if (has_run_) return;
   surroundings_.detach([&] {
@@ -95,8 +107,8 @@ void Segment::run_locked(trace::Host* host) {
     const c10::impl::ForceDispatchKeyGuard keys(surroundings_.keys);
     const ir::ModeScope modes(surroundings_.modes);
     const Inspection none(nullptr);
-    trace::Interception::pause();
-    const auto resume = c10::make_scope_exit(&trace::Interception::resume);
+    const trace::Interception::Pause pause;
+    const trace::WithoutAutocastCache casts_are_among_the_inputs;
     replay::Journal unused;
     std::vector<c10::IValue> outputs = runner != nullptr
                                            ? (*runner)(program, inputs_, host)

@@ -34,6 +34,8 @@ class Segment {
   void add_input(at::Tensor tensor);
   // False once the model has gone over to another stream of the segment's device.
   bool is_on_its_stream() const;
+  // What its stand-ins that are still alive will take.
+  size_t live_bytes();
   // Gives data to the stand-ins that are still alive.
   void run(trace::Host* host = nullptr);
   bool has_run() const { return has_run_; }
@@ -84,6 +86,8 @@ class StandIn final : public c10::TensorImpl {
  private:
   void fetch_data() const;
 };
+
+size_t bytes_of(const ir::Metadata& tensor);
 
 // Makes `copy` what `view` is to autograd, but of `base`. Gradients, and `_base`, go by that.
 void copy_view_relation(const at::Tensor& view, const at::Tensor& base, const at::Tensor& copy);

@@ -1,9 +1,11 @@
 #include "follow/symbolic_run.h"
 
 #include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <map>
+#include <typeinfo>
 
 #include "follow/segment.h"
 #include "log/first_line.h"
@@ -11,6 +13,7 @@
 namespace polytrace::follow {
 namespace {
 
+using trace::Disguise;
 using trace::Proxy;
 using trace::Reason;
 
@@ -32,12 +35,13 @@ bool needs_gradient(const c10::IValue& value) {
 }  // namespace
 
 SymbolicRun::SymbolicRun(const ir::Inputs& inputs, trace::Host& host, trace::Recorder& recorder,
-                         trace::Interceptor& inner, bool pins_sizes)
+                         trace::Interceptor& inner, bool pins_sizes, bool keeps_identity)
     : inputs_(inputs),
       host_(host),
       recorder_(recorder),
       inner_(inner),
-      generalizer_(recorder.tape(), inputs, host) {
+      generalizer_(recorder.tape(), inputs, host),
+      keeps_identity_(keeps_identity) {
   trace::MetadataReads& reads = generalizer_.reads();
   reads.guards->has_data = true;
   reads.on_data_read = [this] {
@@ -46,11 +50,27 @@ SymbolicRun::SymbolicRun(const ir::Inputs& inputs, trace::Host& host, trace::Rec
   if (pins_sizes) generalizer_.pin_everything(host.locate());
   for (size_t id = 0; id < inputs.tensors.size(); ++id)
     arguments_.push_back(generalizer_.proxy_for(id, inputs.tensors[id]));
+  if (!keeps_identity) return;
+  for (at::Tensor& proxy : std::exchange(arguments_, inputs.tensors))
+    disguises_.emplace_back(std::move(proxy));
+  reads.carriers.clear();  // no one else gets these proxies, so they need no settling
+}
+
+bool SymbolicRun::can_disguise(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return typeid(impl) == typeid(c10::TensorImpl) || Disguise::is_on(tensor) ||
+         (typeid(impl) == typeid(Proxy) && Proxy::of(tensor) == nullptr) ||
+         (typeid(impl) == typeid(StandIn) && StandIn::of(tensor) == nullptr);
+}
+
+bool SymbolicRun::shared_an_argument() const {
+  return std::ranges::any_of(disguises_, &Disguise::was_shared);
 }
 
 // What the model has done to an argument's metadata, it has done to the caller's tensor.
 SymbolicRun::~SymbolicRun() {
   settle_proxies();
+  if (keeps_identity_) return;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     const at::Tensor& given = inputs_.tensors[i];
     if (!arguments_[i].requires_grad() || !arguments_[i].is_leaf() || given.is_inference())
@@ -76,7 +96,7 @@ void SymbolicRun::on_operation(const c10::OperatorHandle& op, torch::jit::Stack&
   if (!refusal_) note_effects(op, given);
   for (c10::IValue& argument : std::span(stack).subspan(base)) argument = plain(argument);
   try {
-    inner_.on_operation(op, stack);
+    perform(op, stack);
   } catch (...) {
     keep_pace(op, given);
     throw;
@@ -88,10 +108,26 @@ void SymbolicRun::on_operation(const c10::OperatorHandle& op, torch::jit::Stack&
     if (result.values.empty()) continue;
     const auto real = ir::tensors_in(stack[base + i]);
     stack[base + i] = ir::materialize(result, {}, [&](ir::ValueId id) {
+      if (std::cmp_less(id, arguments_.size())) return arguments_[id];
       return generalizer_.proxy_for(
           id, real[std::ranges::find(result.values, id) - result.values.begin()]);
     });
   }
+}
+
+void SymbolicRun::perform(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const auto arguments = std::span<const c10::IValue>(stack).last(op.schema().arguments().size());
+  std::vector<at::Tensor> written;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!ir::holds_tensors(arguments[i]) || !ir::writes(op, arguments, i)) continue;
+    std::ranges::copy_if(ir::tensors_in(arguments[i]), std::back_inserter(written),
+                         Disguise::is_on);
+  }
+  for (const at::Tensor& tensor : written) Disguise::set_own_sizes(tensor, false);
+  const auto restore = c10::make_scope_exit([&] {
+    for (const at::Tensor& tensor : written) Disguise::set_own_sizes(tensor, true);
+  });
+  inner_.on_operation(op, stack);
 }
 
 const ir::Node* SymbolicRun::keep_pace(const c10::OperatorHandle& op,
@@ -148,6 +184,7 @@ c10::IValue SymbolicRun::plain(const c10::IValue& value) {
 }
 
 c10::IValue SymbolicRun::for_caller(const c10::IValue& output) const {
+  if (keeps_identity_ && output.isTensor()) return output;
   for (size_t i = 0; output.isTensor() && i < arguments_.size(); ++i) {
     if (arguments_[i].is_same(output.toTensor())) return inputs_.tensors[i];
   }
@@ -184,6 +221,7 @@ void SymbolicRun::give_up(trace::Refusal refusal) {
 void SymbolicRun::settle_proxies() {
   trace::MetadataReads& reads = generalizer_.reads();
   reads.guards->is_over = true;
+  disguises_.clear();
   // A base comes before its views.
   std::map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> settled;  // by the real one
   for (const ir::WeakTensor& carrier : std::exchange(reads.carriers, {})) {

@@ -53,6 +53,8 @@ class Call : public trace::Host {
   // Takes a snapshot if none holds.
   virtual const Signature& prepare_to_watch() = 0;
   virtual std::vector<std::string> input_names() = 0;
+  // Tells apart the models of one name, beside the types of the weights in their slots.
+  virtual std::string kind() const { return {}; }
   // Whether the model differs from when it was last refused, in more than it changes itself.
   virtual bool edited_since_refusal() { return false; }
   // Why no snapshot held.

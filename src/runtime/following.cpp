@@ -2,6 +2,8 @@
 
 #include <torch/headeronly/version.h>
 
+#include <algorithm>
+
 #include "log/first_line.h"
 #include "log/log.h"
 #include "passes/passes.h"
@@ -43,6 +45,28 @@ bool Following::learn(const ir::Program& tape) {
   return true;
 }
 
+// A kind is kept among the precedents, with an outcome only if it quantizes.
+bool Following::is_familiar(uint64_t kind) {
+  const auto all = known();
+  const auto found = all->find(kind);
+  return found != all->end() && found->second.empty();
+}
+
+void Following::get_to_know(uint64_t kind, const ir::Program& tape) {
+  const auto has_backend = [&](const ir::Value& value) {
+    return plans_.executor.has_backend_for(value.device);
+  };
+  if (options_.exact || tape.has(ir::kCommunicates) ||
+      std::ranges::none_of(tape.values, has_backend))
+    return;
+  const bool quantizes = passes::quantizes_activations(tape);
+  if (quantizes ? !is_familiar(kind) : known()->contains(kind)) return;
+  const std::scoped_lock lock(mutex_);
+  auto after = std::make_shared<follow::Precedents>(*precedents_);
+  (*after)[kind] = quantizes ? "quantizes" : "";
+  precedents_ = std::move(after);
+}
+
 void Following::save(graph::Specialization specialization) {
   if (disk_ == nullptr) return;
   if (const auto all = precedents()) specialization.precedents = *all;
@@ -54,7 +78,6 @@ follow::Runner Following::runner(bool may_capture) {
 }
 
 void Following::note(const follow::Follower& follower) {
-  if (follower.saw_weight_overwritten()) is_stopped_ = true;
   if (follower.put_off() == 0) return;
   ++calls_;
   put_off_ += follower.put_off();

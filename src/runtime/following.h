@@ -20,6 +20,9 @@ class Following {
   std::shared_ptr<const follow::Precedents> precedents();
   // Returns whether anything was new.
   bool learn(const ir::Program& tape);
+  // Whether a model of this kind has been seen whole, and never quantized its activations.
+  bool is_familiar(uint64_t kind);
+  void get_to_know(uint64_t kind, const ir::Program& tape);
   // Puts it on disk together with the precedents.
   void save(graph::Specialization specialization);
 

@@ -1,6 +1,7 @@
 #include "runtime/keys.h"
 
 #include "graph/hasher.h"
+#include "trace/autocast_cache.h"
 #include "trace/refusal.h"
 
 namespace polytrace::runtime {
@@ -18,6 +19,7 @@ Keys::Keys(const Signature& signature) : sizes(signature.inputs.sizes()) {
   const std::vector<at::Tensor>& tensors = signature.inputs.tensors;
   std::string geometry;
   append_bytes(context, ir::Modes::current());
+  append_bytes(context, trace::AutocastBlock::current());
   for (const at::Tensor& tensor : tensors) {
     if (const char* kind = ir::unsupported_kind(tensor)) {
       throw trace::Refused(trace::Reason::UnsupportedTensor, kind);

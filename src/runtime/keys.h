@@ -3,14 +3,12 @@
 
 #include <string>
 
+#include "ir/bytes.h"
 #include "runtime/call.h"
 
 namespace polytrace::runtime {
 
-template <class Plain>
-void append_bytes(std::string& key, const Plain& value) {
-  key.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
+using ir::append_bytes;
 
 struct Keys {
   Keys() = default;

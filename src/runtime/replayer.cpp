@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "log/log.h"
+#include "passes/passes.h"
 #include "runtime/attempt.h"
 #include "trace/recorder.h"
 
@@ -65,7 +66,8 @@ trace::Tape Replayer::retape(const Derivation& derivation, std::span<const int64
   const replay::Plan plan(instantiate(derivation.tape, derivation.general, sizes));
   trace::Recorder recorder(signature_.inputs, call_);
   follow::Follower follower(call_, recorder, following_.precedents(),
-                            following_.runner(/*may_capture=*/false));
+                            following_.runner(/*may_capture=*/false),
+                            !passes::quantizes_activations(derivation.tape));
   outputs = plan.run({signature_.inputs, journal, &call_, &follower});
   follower.finish();
   following_.note(follower);

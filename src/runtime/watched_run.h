@@ -21,7 +21,7 @@ class WatchedRun {
     Sizes sizes = Sizes::Plain;
   };
 
-  WatchedRun(Call& call, const ir::Inputs& inputs, Following& following, Manner manner);
+  WatchedRun(Call& call, const ir::Inputs& inputs, Following& following, Manner given);
   ~WatchedRun();
   WatchedRun(const WatchedRun&) = delete;
   WatchedRun& operator=(const WatchedRun&) = delete;
@@ -36,7 +36,8 @@ class WatchedRun {
   bool has_followed() const { return follower_ && follower_->put_off() > follower_->run_at_once(); }
   bool lacked_precedents() const { return !follower_ || follower_->lacked_precedents(); }
 
-  const Manner manner;
+  // Its sizes turn out Known where a C++ call cannot find guards after all.
+  Manner manner;
 
  private:
   trace::Interceptor& taper();
@@ -44,6 +45,7 @@ class WatchedRun {
 
   Call& call_;
   Following& following_;
+  const uint64_t kind_;
   trace::Recorder recorder_;
   std::optional<follow::Follower> follower_;
   std::optional<follow::SymbolicRun> symbolic_;

@@ -68,15 +68,14 @@ std::vector<Operand> describe(std::span<const Argument> arguments) {
   return operands;
 }
 
-// Numbers that are computed with, as opposed to those that choose a size, a dimension or a mode.
-bool is_arithmetic(const c10::Argument& formal) {
+}  // namespace
+
+bool is_arithmetic(const c10::Argument& formal, bool with_floats) {
   c10::TypePtr type = formal.type();
   if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-  return type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType ||
-         type->kind() == c10::TypeKind::TensorType;
+  return type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::TensorType ||
+         (with_floats && type->kind() == c10::TypeKind::FloatType);
 }
-
-}  // namespace
 
 Tape instantiate(const Tape& tape, const Generalization& general, std::span<const int64_t> sizes) {
   Tape instance = tape;
@@ -138,7 +137,8 @@ graph::Graph general_graph(const Tape& tape, const Generalization& general, grap
   for (size_t n = 0; n < tape.nodes.size(); ++n) {
     const auto& formals = tape.nodes[n].op.schema().arguments();
     for (size_t i = 0; i < formals.size(); ++i) {
-      if (is_arithmetic(formals[i])) open_slot(graph.operations[n].operands[i]);
+      if (is_arithmetic(formals[i], /*with_floats=*/true))
+        open_slot(graph.operations[n].operands[i]);
     }
   }
   std::ranges::for_each(graph.outputs, open_slot);

@@ -27,6 +27,10 @@ struct Generalization {
   bool read_strides = false;
 };
 
+// Numbers that are computed with, as opposed to those that choose a size, a dimension or a mode.
+// A schema's `float` may do either, as a scale factor does.
+bool is_arithmetic(const c10::Argument& formal, bool with_floats);
+
 // The tape with the numbers that a run at `sizes` would use. Its values keep their old metadata.
 Tape instantiate(const Tape& tape, const Generalization& general, std::span<const int64_t> sizes);
 

@@ -27,6 +27,13 @@ class Interceptor {
 
 class Interception {
  public:
+  struct Pause {
+    Pause() { pause(); }
+    ~Pause() { resume(); }
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+  };
+
   explicit Interception(Interceptor& interceptor);
   ~Interception();
   Interception(const Interception&) = delete;

@@ -4,6 +4,8 @@
 #include <typeinfo>
 #include <utility>
 
+#include "trace/disguise.h"
+
 namespace polytrace::trace {
 namespace {
 
@@ -79,7 +81,7 @@ Proxy::Proxy(ValueId id, const Metadata& metadata, Shape shape,
 
 Proxy* Proxy::of(const at::Tensor& tensor) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (typeid(impl) != typeid(Proxy)) return nullptr;
+  if (typeid(impl) != typeid(Proxy)) return Disguise::proxy_behind(tensor);
   auto& proxy = static_cast<Proxy&>(impl);
   return proxy.reads_ ? &proxy : nullptr;
 }

@@ -53,7 +53,7 @@ class Proxy final : public c10::TensorImpl {
   Proxy(ValueId id, const Metadata& metadata, Shape shape, std::shared_ptr<MetadataReads> reads,
         at::Tensor real);
 
-  // Null for an ordinary tensor.
+  // Null for an ordinary tensor, unless it is in a Disguise.
   static Proxy* of(const at::Tensor& tensor);
 
   // Whether the tensor is a proxy with a size that is not pinned.
@@ -80,6 +80,8 @@ class Proxy final : public c10::TensorImpl {
                                                          bool allow_change) const override;
 
  private:
+  friend class Disguise;
+
   c10::SymIntArrayRef sym_sizes_custom() const override;
   c10::SymInt sym_numel_custom() const override;
   c10::SymIntArrayRef sym_strides_custom() const override;

@@ -25,6 +25,22 @@ void forget_dead(auto& references, auto& by_address) {
   });
 }
 
+// An operation that warns is never put off, which would lose the warning.
+class WarningNotice final : public c10::WarningHandler {
+ public:
+  explicit WarningNotice(Node& node) : node_(node) {}
+
+  void process(const c10::Warning& warning) override {
+    node_.traits |= kMayRefuse;
+    outer_->process(warning);
+  }
+
+ private:
+  Node& node_;
+  c10::WarningHandler* const outer_ = c10::WarningUtils::get_warning_handler();
+  const c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
+
 }  // namespace
 
 Recorder::Recorder(const Inputs& inputs, Host& host) : inputs_(inputs), host_(host) {
@@ -59,8 +75,12 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack,
     return perform();
   }
   Node node{op};
-  unless_refused([&] { node = begin_node(op, std::span(stack).subspan(base)); });
+  unless_refused([&] {
+    node = begin_node(op, std::span(stack).subspan(base));
+    autocast_.note_arguments(node, std::span(stack).subspan(base));
+  });
   try {
+    WarningNotice notice(node);
     perform();
   } catch (...) {
     unless_refused([&] {
@@ -200,6 +220,7 @@ void Recorder::end_node(Node& node, std::span<const c10::IValue> results) {
     borrowed_.push_back(
         {node.results[0].value(), results[0].toTensor(), node.arguments[0].constant.toTensor()});
   }
+  autocast_.note_results(tape_, node);
   tape_.nodes.push_back(std::move(node));
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "trace/autocast_cache.h"
 #include "trace/host.h"
 #include "trace/interception.h"
 #include "trace/refusal.h"
@@ -28,6 +29,8 @@ class Recorder final : public Interceptor {
 
   // The first thing that made the run unfit for replay.
   const std::optional<Refusal>& refusal() const { return refusal_; }
+  // The same for what is wrong only if the model's code is skipped. Once the run is over.
+  std::optional<Refusal> refusal_to_skip_code() const { return autocast_.refusal(tape_); }
   // As far as the run has come.
   Tape& tape() { return tape_; }
   // `outputs` are the tensors and numbers in the model's result. Throws Refused.
@@ -73,6 +76,7 @@ class Recorder final : public Interceptor {
   bool ran_custom_code_ = false;
   std::vector<Borrowed> borrowed_;
   std::vector<WeightCast> weight_casts_;
+  AutocastCacheUse autocast_;
   size_t bytes_made_ = 0;  // by results on the CPU
   size_t bytes_at_sweep_ = 0;
   size_t bytes_at_trim_ = 0;

@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import threading
+import warnings
 
 import numpy as np
 import peft
@@ -302,3 +303,64 @@ def test_numbers_that_never_repeat_are_bound_when_they_do(tmp_path):
         polytrace.export(pair.wrapped, tmp_path / "net.pt")
     pair.replays(x, 11.5)
     assert pair.stats.confirmations == 12
+
+
+def warnings_of(call):
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        call()
+    return [str(warning.message) for warning in given]
+
+
+def test_a_kernels_warning_at_a_new_size():
+    pair = Pair(Net(lambda self, x: x.sin().std(0)))
+    pair.replays(picture(batch=2))
+    eager = warnings_of(lambda: pair.plain(picture()))
+    assert eager and warnings_of(lambda: pair.wrapped(picture())) == eager
+    assert followed_calls(pair.wrapped) == 1
+
+
+def test_a_kernels_warning_that_was_hidden_when_its_precedent_was_set():
+    pair = Pair(Net(lambda self, x: x.sin()[:, :1].expand_as(x).masked_fill_(x > 0, 1) + x))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pair.wrapped(picture())
+    eager = warnings_of(lambda: pair.plain(picture(5, 6)))
+    assert eager and warnings_of(lambda: pair.wrapped(picture(5, 6))) == eager
+    assert followed_calls(pair.wrapped) == 1
+
+
+class Quantizing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.LayerNorm(256))
+        self.steps = None
+
+    def forward(self, x, order=None):
+        y = self.layers(x)
+        y = y if order is None else y[order]
+        if self.steps is None:
+            return y * 2
+        return y, (y * self.steps).round().to(torch.int8).float() * 2
+
+
+@pytest.mark.parametrize("from_disk", [False, True])
+def test_precedents_of_a_model_that_did_not_quantize_its_activations(from_disk):
+    pair = Pair(Quantizing())
+    pair.replays(torch.randn(64, 256))
+    pair = Pair(Quantizing()) if from_disk else pair
+    pair.edit(lambda model: setattr(model, "steps", 30))
+    pair.tolerance = 0
+    for rows in (50, 40):
+        pair.replays(torch.randn(rows, 256))
+    assert followed_calls(pair.wrapped) > 0
+
+
+def test_quantized_weights_give_a_model_away_before_its_first_side_exit():
+    pair = Pair(Quantizing())
+    pair.replays(torch.randn(64, 256), torch.randperm(64))
+    pair.edit(lambda model: setattr(model, "steps", torch.tensor(30, dtype=torch.int8)))
+    pair.tolerance = 0
+    for rows in (50, 40):
+        pair.replays(torch.randn(rows, 256), torch.randperm(rows))
+    assert followed_calls(pair.wrapped) > 0

@@ -185,3 +185,23 @@ def test_a_size_that_must_be_plain_pins_no_other():
     pair.replays(picture(8, 8))
     pair.replays(picture(5, 8, batch=1), settling=0)
     pair.replays(picture(5, 9))
+
+
+@pytest.mark.parametrize("confirm", [True, False])
+def test_a_replay_counts_as_a_use_of_a_bounded_memo(confirm):
+    def results(wrap):
+        counter = itertools.count(1)
+
+        @functools.lru_cache(maxsize=2)
+        def draw(name, *, scale):
+            return next(counter) * scale
+
+        draw("a", scale=2)
+        model, drawn = wrap(Net(lambda self, x: draw("a", scale=2))), []
+        for side, other in zip([8, 8, 8, 9, 9, 8], "bbcdef", strict=True):
+            drawn += [model(picture(side)), draw(other, scale=1)]
+        return model, (drawn, draw.cache_info().misses)
+
+    model, got = results(lambda model: polytrace.wrap(model, confirm=confirm))
+    assert got == results(lambda model: model)[1]
+    assert polytrace.stats(model).replays > 0

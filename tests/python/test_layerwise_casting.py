@@ -88,19 +88,13 @@ def test_a_call_cuts_off_a_state_dict_as_in_eager(side, confirm):
     pair.replays(picture(side, side), settling=2)
 
 
-def test_autocast_does_not_collect_the_wide_copies():
-    def bytes_kept(model):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            for _ in range(3):
-                model(x)
-        return sum(event.self_cpu_memory_usage for event in profile.events())
-
-    pair, x = Pair(Casting()), picture()
+def test_autocast_keeps_the_casts_of_widened_weights():
+    pair, x = Pair(Casting(), tolerance=2e-2), picture()
     with torch.autocast("cpu"):
-        pair.replays(x)
-        assert bytes_kept(pair.wrapped) == 0
+        pair.falls_back(x, because="autocast keeps the casts")
+        pair.edit(lambda model: [p.copy_(-p.float()) for p in model.parameters()])
+        pair.compare(lambda model: model(x))
         assert torch.is_autocast_cache_enabled()
-    assert pair.stats.replays == 4
 
 
 def grow(self, x):

@@ -1,7 +1,10 @@
 // Without a key the model's code runs once in every call, and a plan does its arithmetic.
+#include <c10/util/ScopeExit.h>
+#include <sys/resource.h>
 #include <torch/autograd.h>
 #include <torch/nn/modules/linear.h>
 
+#include <fstream>
 #include <future>
 #include <regex>
 
@@ -163,9 +166,7 @@ auto stream_through_one_buffer(bool is_parameter) {
 
 TEST_F(Following, AModelMayStreamItsWeightsThroughOneBuffer) {
   EXPECT_GT(followed(stream_through_one_buffer(/*is_parameter=*/false)), 0);
-  const auto fast = stream_through_one_buffer(/*is_parameter=*/true);
-  EXPECT_EQ(followed(fast), 0);
-  EXPECT_THAT(fast.explain(), HasSubstr("overwrites a weight through a pointer"));
+  EXPECT_GT(followed(stream_through_one_buffer(/*is_parameter=*/true)), 0);
 }
 
 TEST_F(Following, BorrowedMemoryMayBeFreedDuringTheCall) {
@@ -203,21 +204,96 @@ TEST_F(Following, AnErrorOfTheModelsOwnIsNotTakenForOneOfSizes) {
   EXPECT_EQ(calls, 1);
 }
 
-TEST_F(Following, AWeightThatIsOverwrittenUnexpectedlyIsAnError) {
-  const Tensor weight = at::randn({4096, 4, 3, 3}).set_requires_grad(true);
-  bool overwrites = false;
+// The smaller weight is copied, and the larger one is used at once.
+TEST_F(Following, OneElementOfALargeWeightIsWrittenThroughAnOldPointer) {
+  for (const int64_t features : {256, 1024}) {
+    torch::nn::Linear linear(features, features);
+    float* element = linear->weight.data_ptr<float>() + 1000;
+    bool writes = false;
+    const auto model = [&](const Tensor& x) {
+      const float original = *element;
+      const Tensor before = linear(x.sin());
+      if (writes) *element = 100;
+      const Tensor during = linear(x.cos());
+      *element = original;
+      return before * during;
+    };
+    const auto fast = wrap(model);
+    const Tensor x = at::randn({8, features});
+    fast(x);
+    writes = true;
+    expect_followed(fast, model, x);
+  }
+}
+
+TEST_F(Following, AnArgumentIsTheCallersOwnTensor) {
+  const Tensor special = image();
+  const auto model = [&](const Tensor& x) {
+    return x.is_same(special) && x.contiguous().is_same(special) && x.sym_size(2) % 2 == 0
+               ? x.sin()
+               : x.cos();
+  };
+  const auto fast = wrap(model);
+  EXPECT_TRUE(matches(fast(special), special.sin()));
+  EXPECT_THAT(fast.explain(), HasSubstr("input0.size(2) % 2 == 0"));
+  EXPECT_EQ(typeid(*special.unsafeGetTensorImpl()), typeid(c10::TensorImpl));
+  expect_followed(fast, model, special);
+  const Tensor other = image();
+  EXPECT_TRUE(matches(fast(other), other.cos()));
+}
+
+TEST_F(Following, WhatTheModelKeepsIsWhatTheCallerHas) {
+  Tensor given;
+  Tensor made;
   const auto fast = wrap([&](const Tensor& x) {
-    Tensor y = at::conv2d(x, weight);
-    if (overwrites) std::memset(weight.data_ptr(), 0, weight.nbytes());
-    return y;
+    given = x;
+    return made = x.sin();
+  });
+  Tensor x = image();
+  for (int call = 0; call < 3; ++call) {
+    const Tensor y = fast(x);
+    EXPECT_TRUE(given.is_same(x) && made.is_same(y));
+    x = y.flatten();
+  }
+  EXPECT_TRUE(counted(fast, {.replays = 1, .recordings = 2}));
+}
+
+TEST_F(Following, AnotherThreadMayUseAnArgumentMeanwhile) {
+  const Tensor shared = image();
+  bool is_in_use = true;
+  const auto model = [&](const Tensor& x) {
+    if (is_in_use) std::async(std::launch::async, [&] { return shared.sum(); }).get();
+    return x.sin();
+  };
+  const auto fast = wrap(model, {.strict = true});
+  EXPECT_TRUE(matches(fast(shared), shared.sin()));
+  expect_followed(fast, model, shared);
+  is_in_use = false;
+  fast(shared);
+  EXPECT_EQ(fast.stats().recordings, 1);
+}
+
+TEST_F(Following, ALackOfMemoryReachesTheModelsOwnTry) {
+  const auto fast = wrap([](const Tensor& x, int64_t count) {
+    try {
+      return x.repeat({count, 1, 1, 1});
+    } catch (const c10::Error&) {
+      return -x;
+    }
   });
   const Tensor x = image();
-  fast(x);
-  overwrites = true;
-  EXPECT_THAT([&] { fast(x); },
-              ::testing::ThrowsMessage<std::runtime_error>(HasSubstr("through a pointer")));
-  const Tensor eager = at::conv2d(x, weight.normal_());
-  EXPECT_TRUE(matches(fast(x), eager));
+  fast(x, 2);
+  fast(x, 3);
+  ASSERT_EQ(followed(fast), 1);
+
+  rlim_t pages_in_use = 0;
+  std::ifstream("/proc/self/statm") >> pages_in_use;
+  rlimit plenty{};
+  getrlimit(RLIMIT_AS, &plenty);
+  const rlimit little{pages_in_use * getpagesize() + (48 << 20), plenty.rlim_max};
+  const auto restore = c10::make_scope_exit([&] { setrlimit(RLIMIT_AS, &plenty); });
+  setrlimit(RLIMIT_AS, &little);
+  EXPECT_TRUE(matches(fast(x, static_cast<int64_t>((256 << 20) / x.nbytes())), -x));
 }
 
 TEST_F(Following, SizesAreDividedAsInCpp) {
@@ -253,6 +329,7 @@ TEST_F(Following, OtherThreadsGradientsAndReshapedArguments) {
     };
   });
   expect_like_a_twin([] { return [](const Tensor& x) { return x.unsqueeze_(0).sin(); }; });
+  expect_like_a_twin([] { return [](const Tensor& x) { return x.resize_({7}).sin(); }; });
   expect_like_a_twin([] {
     return [](const Tensor& x) {
       x.set_data(x.sin().flatten());
