@@ -22,7 +22,7 @@ class Attributes(dict[str, Any]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`Module.__setattr__` asks, which is the only sign of `clone.__dict__ = model.__dict__`."""
+        """`Module.__setattr__` asks: the only sign of `clone.__dict__ = model.__dict__`."""
         asker = sys._getframe(1)
         if asker.f_code.co_qualname == "Module.__setattr__":
             found, given = self.get("__getstate__"), asker.f_locals
