@@ -1,4 +1,5 @@
 // What RMSNorm, rotary embeddings, attention and linear layers take over from their neighbours.
+#include "ops/element_of.h"
 #include "passes/rewrite.h"
 
 namespace polytrace::passes {
@@ -105,15 +106,20 @@ class Origin {
     return true;
   }
 
-  // One from bfloat16 or float32 to float16 may overflow, and then has to.
+  // Only one that loses nothing, or no more than the layer's own result in bfloat16 will.
   bool skip_cast() {
     static const Pattern kDetach = op("detach");
     static const Pattern kCast = op(kCasts);
     skip(kDetach);
+    const Program& program = match_.program();
     const Node* cast = match_.editor().producer(tensor);
-    return cast != nullptr && is_cast(match_.program(), *cast) &&
-           (value().dtype != at::kHalf ||
-            c10::elementSize(match_.program()[cast->arguments[0]].dtype) == 1) &&
+    if (cast == nullptr || !is_cast(program, *cast)) return false;
+    const c10::ScalarType from = program[cast->arguments[0]].dtype;
+    const c10::ScalarType to = value().dtype;
+    const bool is_wide_enough =
+        to == at::kFloat || (to == at::kBFloat16 && program[match_.root().results[0]].dtype == to);
+    return ops::is_computed(to) &&
+           (c10::elementSize(from) == 1 || (ops::is_computed(from) && is_wide_enough)) &&
            skip(kCast);
   }
 

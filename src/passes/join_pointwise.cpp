@@ -35,6 +35,25 @@ Steps decode(const Node& run) {
   return steps;
 }
 
+void round_as_stored(const Value& value, Steps& steps) {
+  if (value.dtype != at::kFloat)
+    steps.push_back({value.dtype == at::kHalf ? formula::kToFloat16 : formula::kToBFloat16});
+}
+
+// Some of PyTorch's kernels round a single number to their 16-bit type first, and some do not. All
+// keep a plain factor or divisor as it is.
+bool may_round_a_number(const Program& program, const Node& node, const Steps& operands) {
+  const c10::ScalarType dtype = program[node.results[0]].dtype;
+  return dtype != at::kFloat && std::ranges::any_of(operands, [&](const Step& operand) {
+           if (operand.input != kNoValue) return program.values[operand.input].dtype != dtype;
+           const auto number = static_cast<float>(operand.constant);
+           const float rounded =
+               dtype == at::kHalf ? float{c10::Half(number)} : float{c10::BFloat16(number)};
+           return rounded != number &&
+                  (node.find("alpha") != nullptr || &operand == operands.data());
+         });
+}
+
 // Empty for a form that no formula has.
 Steps steps_of(const Program& program, const Node& node) {
   const std::string_view name = node.op.operator_name().name;
@@ -51,7 +70,9 @@ Steps steps_of(const Program& program, const Node& node) {
       operands.push_back({formula::kConstant, kNoValue, *number});
   }
   const Argument* alpha = node.find("alpha");
-  if (operands.empty() || (alpha != nullptr && !alpha->is(1))) return {};
+  if (operands.empty() || (alpha != nullptr && !alpha->is(1)) ||
+      may_round_a_number(program, node, operands))
+    return {};
   const Step x = operands[0];
   if (name == "aten::neg") return {x, {formula::kConstant, kNoValue, -1}, {'*'}};
   if (name == "aten::silu") return {x, {formula::kSilu}};
@@ -93,14 +114,14 @@ std::optional<Formula> encode(const Steps& steps, Formula formula = {}) {
   return formula;
 }
 
-// Arithmetic in float32 gives eager's bits. The activations give only its digits, and so do
-// constants in 16 bits, which only some of PyTorch's kernels round first.
+// Arithmetic in float32 gives eager's bits. The activations give only its digits, and so does a
+// quotient on a GPU, where eager multiplies by a constant's reciprocal.
 bool rounds_as_eager(const Program& program, const Node& root, const Steps& steps) {
-  constexpr std::string_view kExact = "+-*/#QR";
-  return program[root.results[0]].dtype == at::kFloat &&
-         std::ranges::all_of(steps, [&](const Step& step) {
+  const Value& result = program[root.results[0]];
+  const std::string_view exact = result.device.is_cpu() ? "+-*/#QR" : "+-*#QR";
+  return result.dtype == at::kFloat && std::ranges::all_of(steps, [&](const Step& step) {
            return step.input != kNoValue ? program.values[step.input].dtype == at::kFloat
-                                         : kExact.find(step.code) != kExact.npos;
+                                         : exact.find(step.code) != exact.npos;
          });
 }
 
@@ -131,9 +152,7 @@ bool join_pointwise(Match& match, const Context& context) {
     }
     Steps steps = steps_of(program, *producer);
     if (steps.empty()) continue;
-    const c10::ScalarType stored = program.values[use->input].dtype;
-    if (stored != at::kFloat)
-      steps.push_back({stored == at::kHalf ? formula::kToFloat16 : formula::kToBFloat16});
+    round_as_stored(program.values[use->input], steps);
     steps.insert(steps.begin(), outer.begin(), use);
     steps.insert(steps.end(), std::next(use), outer.end());
     const auto run = encode(steps);
@@ -171,7 +190,13 @@ bool fuse_epilogue(Match& match, const Context& context) {
       (context.is_rounding_sensitive(root) && !rounds_as_eager(program, root, steps))) {
     return false;
   }
-  auto run = encode(steps, {{Argument::Kind::ValueList, {}, {layer->results[0].value()}}});
+  Steps rounded;
+  for (const Step& step : steps) {
+    rounded.push_back(step);
+    if (step.input == layer->results[0].value())
+      round_as_stored(program[layer->results[0]], rounded);
+  }
+  auto run = encode(rounded, {{Argument::Kind::ValueList, {}, {layer->results[0].value()}}});
   if (!run) return false;
   run->inputs.values.erase(run->inputs.values.begin());
   match.absorb(*layer);

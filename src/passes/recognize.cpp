@@ -224,7 +224,7 @@ bool recognize_attention(Match& match, const Context& /*context*/) {
   return key[0] == query[0] && (key[1] == query[1] || shares_heads) && key[3] == query[3] &&
          std::equal(key.begin(), key.end() - 1, value.begin()) &&
          (attention["attn_mask"].is_none() || !(unfused || is_causal)) &&
-         (!is_causal || query[2] >= key[2]) &&
+         (!is_causal || (query[2] >= key[2] && attention["scale"].number().value_or(1) > 0)) &&
          match.replace_with(
              make_node("polytrace::attention", {{"queries", list("query")},
                                                 {"keys", list("key")},

@@ -25,6 +25,16 @@ int64_t dim_of(const Node& node, int64_t rank) {
   return dim < 0 ? dim : dim - rank;
 }
 
+// Autocast refuses to join tensors of the 16-bit type that is not its own.
+bool can_join(const Program& program, const Node& node, const Value& part) {
+  const Modes& modes = program.modes[node.modes];
+  for (size_t i = 0; i < kDeviceTypes.size(); ++i) {
+    if (modes.autocast[i] && part.dtype != at::kFloat && part.dtype != modes.autocast_dtype[i])
+      return false;
+  }
+  return true;
+}
+
 // Whether `pairs` is `rows` with the last dimension split in two.
 bool splits_rows(const Value& pairs, const Value& rows) {
   return pairs.rank() == rows.rank() + 1 && rows.rank() > 0 &&
@@ -163,7 +173,9 @@ std::optional<std::array<Term, 2>> terms_of(Match& match, const Argument& result
     const size_t table = match.sizes(factors[0]) == match.sizes(result) ? 1 : 0;
     const auto side = side_of(match, factors[1 - table]);
     const auto& sizes = match.sizes(factors[table]);
-    if (!side || sizes.empty() || sizes.back() != match.sizes(result).back()) return {};
+    if (!side || !can_join(match.program(), *product, match.program()[factors[table]]) ||
+        sizes.empty() || sizes.back() != match.sizes(result).back())
+      return {};
     terms[i] = {*side, factors[table]};
   }
   return terms;
@@ -225,7 +237,7 @@ std::optional<std::array<size_t, 4>> find_fills(const Program& program, size_t b
     const Value& source = program[copy["src"]];
     if (source.sizes != program[slice].sizes || source.device != rows.device ||
         program.values[source.storage].is_outside() || writes[source.storage] > 0 ||
-        !at::isFloatingType(source.dtype) ||
+        !at::isFloatingType(source.dtype) || !can_join(program, copy, source) ||
         source.dtype != program[program.nodes[places[2]]["src"]].dtype) {
       return {};
     }

@@ -61,6 +61,10 @@ Plan::Plan(ir::Program program)
     : program_(std::move(program)),
       released_after_(program_.nodes.size()),
       makes_parameters_(std::ranges::any_of(program_.nodes, &Node::casts_weight)) {
+  for (const ir::Value& value : program_.values) {
+    if (value.dtype == at::kBFloat16 || (value.dtype == at::kHalf && coarsest_type_ == at::kFloat))
+      coarsest_type_ = value.dtype;
+  }
   std::vector<bool> needed_later(program_.values.size());
   for_each_value(program_.outputs, [&](ValueId id) { needed_later[id] = true; });
   for (size_t index = program_.nodes.size(); index-- > 0;) {

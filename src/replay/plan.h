@@ -45,6 +45,8 @@ class Plan {
   std::vector<c10::IValue> finish(const Registers& registers, const Run& run) const;
   const at::Tensor& tensor_of(ir::ValueId id, const Registers& registers) const;
 
+  // Of float32, float16 and bfloat16, the one with the fewest digits that it computes in.
+  c10::ScalarType coarsest_type() const { return coarsest_type_; }
   const ir::Program& program() const { return program_; }
 
  private:
@@ -59,6 +61,7 @@ class Plan {
   ir::Program program_;
   std::vector<c10::SmallVector<ir::ValueId, 4>> released_after_;  // one list for each node
   bool makes_parameters_;
+  c10::ScalarType coarsest_type_ = at::kFloat;
 };
 
 }  // namespace polytrace::replay

@@ -107,9 +107,11 @@ std::vector<c10::IValue> Following::run(bool may_capture, const ir::Program& pro
     return outputs;
   }
   if (!options_.verify) return outputs;
-  std::vector<c10::IValue> eager = replay::Plan(program).run(run);
+  const replay::Plan plain(program);
+  std::vector<c10::IValue> eager = plain.run(run);
   for (size_t i = 0; i < outputs.size(); ++i) {
-    verify_value(outputs[i], eager[i], options_, "a tensor of a followed call");
+    verify_value(outputs[i], eager[i], options_, plain.coarsest_type(),
+                 "a tensor of a followed call");
     if (eager[i].toTensor().strides().equals(program[program.outputs[i]].strides)) continue;
     throw VerificationError(c10::str("a tensor has strides ", program[program.outputs[i]].strides,
                                      " in a followed call and ", eager[i].toTensor().strides(),

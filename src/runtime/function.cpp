@@ -123,7 +123,8 @@ std::optional<Service> Function::replay(Call& call, Identified& known) {
   report_.replayed(replayer.entry.get());
   schedule_.replayed(known.keys);
   if (options().verify)
-    verify(call, replayer.recipe, std::move(replayer.outputs), replayer.journal, options());
+    verify(call, replayer.recipe, std::move(replayer.outputs), replayer.journal, options(),
+           replayer.coarsest_type);
   return Service::Plan;
 }
 

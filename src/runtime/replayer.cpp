@@ -27,6 +27,7 @@ bool Replayer::from_binding() {
       continue;
     }
     entry = binding->entry;
+    coarsest_type = executable->plan->coarsest_type();
     recipe = binding->recipe;
     return true;
   }
@@ -70,6 +71,7 @@ trace::Tape Replayer::retape(const Derivation& derivation, std::span<const int64
                             !passes::quantizes_activations(derivation.tape));
   outputs = plan.run({signature_.inputs, journal, &call_, &follower});
   follower.finish();
+  coarsest_type = plan.coarsest_type();
   following_.note(follower);
   trace::Tape tape = std::move(recorder.finish(outputs));
   // A weight that the model casts has no slot, as the recorder could not see here.

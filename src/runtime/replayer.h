@@ -26,6 +26,7 @@ class Replayer {
   Recipe recipe;
   std::vector<c10::IValue> outputs;
   replay::Journal journal;
+  c10::ScalarType coarsest_type = at::kFloat;
   bool found_weights_moved = false;
   bool got_other_answer = false;
 

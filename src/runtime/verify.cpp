@@ -10,18 +10,21 @@ namespace polytrace::runtime {
 namespace {
 
 // Relative to the largest finite magnitude in eager's tensor.
-double tolerance_for(const at::Tensor& tensor, const Options& options) {
+double tolerance_for(const at::Tensor& tensor, const Options& options, c10::ScalarType coarsest) {
   if (options.precision != Precision::Full) return 0.25;
   // Eager itself is a few percent from the true result, and a replay rounds in other places.
-  if (tensor.scalar_type() == at::kBFloat16) return 8e-2;
+  if (coarsest == at::kBFloat16) return 8e-2;
   // cuDNN rounds float32 to TF32 by default, and its choice of algorithm depends on the layout.
-  return tensor.element_size() < 4 || (options.fast_cuda && tensor.is_cuda()) ? 2e-2 : 1e-4;
+  return coarsest == at::kHalf || tensor.element_size() < 4 ||
+                 (options.fast_cuda && tensor.is_cuda())
+             ? 2e-2
+             : 1e-4;
 }
 
 }  // namespace
 
 void verify_value(const c10::IValue& got, const c10::IValue& want, const Options& options,
-                  const std::string& what) {
+                  c10::ScalarType coarsest, const std::string& what) {
   if (ir::same_constant(got, want)) return;
   if (!got.isTensor() || !want.isTensor()) {
     throw VerificationError(c10::str(what, " is ", got, " in the replay and ", want, " in eager"));
@@ -39,7 +42,7 @@ void verify_value(const c10::IValue& got, const c10::IValue& want, const Options
   const at::Tensor wide_a = a.cpu().to(wide);
   const at::Tensor wide_b = b.cpu().to(wide);
   const bool rounds = !options.exact && (b.is_floating_point() || b.is_complex());
-  const double allowed = rounds ? tolerance_for(b, options) * largest(wide_b) : 0;
+  const double allowed = rounds ? tolerance_for(b, options, coarsest) * largest(wide_b) : 0;
   if (rounds && at::allclose(wide_a, wide_b, 0, allowed, /*equal_nan=*/true)) return;
   throw VerificationError(c10::str(what, " differs from eager's by up to ",
                                    largest(wide_a.sub(wide_b)), ", or in a NaN or infinity, where ",
@@ -53,7 +56,7 @@ void check_verifiable(const trace::Tape& tape) {
 }
 
 void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
-            replay::Journal& journal, const Options& options) {
+            replay::Journal& journal, const Options& options, c10::ScalarType coarsest) {
   for (c10::IValue& output : replayed) {
     if (output.isTensor()) output = output.toTensor().detach().clone();
   }
@@ -75,10 +78,10 @@ void verify(Call& call, const Recipe& recipe, std::vector<c10::IValue> replayed,
                             eager.recipe.structure);
   }
   for (size_t i = 0; i < replayed.size(); ++i) {
-    verify_value(replayed[i], eager.outputs[i], options, c10::str("output ", i));
+    verify_value(replayed[i], eager.outputs[i], options, coarsest, c10::str("output ", i));
   }
   for (const auto& [got, want] : written)
-    verify_value(got, want, options, "a tensor written in place");
+    verify_value(got, want, options, coarsest, "a tensor written in place");
 }
 
 }  // namespace polytrace::runtime

@@ -133,3 +133,27 @@ def test_autocast_casts_a_parameter_as_often_as_eager_does():
     with torch.autocast("cpu"):
         pair.replays(x, settling=0)
     assert "spell_autocast x1" in pair.explanation
+
+
+@both_types
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda y: y - y.relu(),
+        lambda y: y * 0.01,
+        lambda y: (y + 70000.0) * 0.5,
+        lambda y: (y / 4096 + 0.3337).float() * 2,
+        lambda y: torch.tensor(1e5) * (y / 4096) * 0.5,
+    ],
+)
+def test_what_follows_a_layer_sees_it_rounded(dtype, rest):
+    """Sums of small whole numbers are exact, so only the roundings can differ."""
+    x, weight = torch.randint(-200, 200, (2, 24, 16)).to(dtype)
+    layer = lambda self, _, x, weight: rest(torch.nn.functional.linear(x, weight))  # noqa: E731
+    Pair(Net(layer), tolerance=0).replays(picture(), x, weight)
+
+
+def test_verify_goes_by_the_narrowest_type_in_the_call():
+    unet, inputs = models.unet().bfloat16(), cast(models.unet_inputs(9, 11), torch.bfloat16)
+    call = polytrace.wrap(lambda *inputs: unet(*inputs).sample.float(), verify=True)
+    assert torch.equal(call(*inputs), call(*inputs)) and polytrace.stats(call).replays == 1

@@ -7,7 +7,7 @@ from diffusers.models.embeddings import apply_rotary_emb
 
 import polytrace
 from accelerator import every_backend
-from pairs import Pair
+from pairs import Net, Pair, picture
 
 BOTH = "cpu cuda"
 WIDTH = 16
@@ -128,6 +128,7 @@ FIRES = [
     ("recognize_attention", "cpu", masked(lambda scores: scores[:1] > 0)),
     ("recognize_attention", "cpu", masked(lambda scores: scores[:, :1] > 0)),
     ("recognize_attention", "cpu", masked(lambda scores: (scores > 1) * -1e4)),
+    ("recognize_attention", "cpu", masked(lambda scores: scores + 1e5)),
     ("fuse_epilogue", "cpu", gated),
     ("fuse_epilogue", "cpu", lambda self, x, *_: (y := self.linear(x)) * torch.sigmoid(1.702 * y)),
     ("widen_in_packer", "cpu", in_blocks),
@@ -145,7 +146,12 @@ HOLDS_BACK = [
     ("recognize_rotary", write_while_turning),
     ("stack_filled_sides", turned_sides(neighbours, lambda *sides: fill(*sides, peek=True))),
     ("recognize_attention", lambda self, x, *_: attend(x[:, :2], x, is_causal=True)),
+    ("recognize_attention", lambda self, x, *_: attend(x, is_causal=True, scale=0.0)),
     ("widen_in_packer", lambda self, x, *_: F.linear(x, self.codes * self.scales.T)),
+    (
+        "widen_in_packer",
+        lambda self, x, *_: F.linear(x, (self.codes * self.scales).double().float()),
+    ),
 ]
 
 
@@ -185,3 +191,28 @@ def test_a_nan_weight_over_frames_of_padding_spreads_as_in_eager():
         result = convolve(torch.randn(1, 8, 1, 6, 6), weight)
     assert polytrace.stats(convolve).replays == 1
     assert result.isnan().all((0, 2, 3, 4)).tolist() == [i == 2 for i in range(8)]
+
+
+@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.int8, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_weight_that_is_rounded_on_purpose_stays_so(narrow, dtype):
+    def rest(self, x, *_):
+        weight = (self.codes * self.scales * 3).to(narrow).to(x.dtype)
+        return F.linear(x, weight) + F.linear(
+            x, self.gain.half().outer(self.gain.half()).to(narrow).to(x.dtype)
+        )
+
+    x = torch.randn(40, WIDTH).to(dtype) / 20
+    Pair(Block(rest).to(dtype), 1e-5 if dtype == torch.float32 else 4e-3).replays(x, x, x)
+
+
+def test_codes_may_share_one_block():
+    codes = torch.randint(-127, 128, (1, 1024), dtype=torch.int8).expand(120, 1024)
+    multiply = lambda self, _, x, codes, scales: F.linear(x, (codes * scales).reshape(40, 3072))  # noqa: E731
+    Pair(Net(multiply)).replays(picture(), torch.randn(9, 3072), codes, torch.rand(120, 1))
+
+
+def test_filled_sides_in_the_type_that_is_not_autocasts():
+    x = torch.randn(2, 5, 4, WIDTH).half()
+    with torch.autocast("cpu", torch.bfloat16):
+        Pair(Block(turned_sides(neighbours, fill)), tolerance=0).replays(x, x[0], x[1])

@@ -24,11 +24,12 @@ constexpr int64_t kTaskQueries = 128;
 constexpr int64_t kMostKeys = kPanelWidth > 16 ? 96 : 192;  // whose scores fit the first cache
 constexpr int64_t kBlockFloats = 96 << 10;                  // of keys and values, for the second
 constexpr float kMasked = -1e30F;  // finite, so that it is not taken for a score that overflowed
-// A query whose largest score is lower has no key left, and its result depends on how PyTorch
-// rounds.
-constexpr float kLeastLargest = -128;
-// Scores that cannot be larger need no running maximum: their powers are safe as they are.
-constexpr float kModestScore = 30;
+// Where a mask takes a query's largest score further from zero, as when it has no key left, the
+// result depends on how PyTorch rounds.
+constexpr float kFurthestMasked = 256;
+// Scores that cannot be larger need no running maximum: their powers, raised to 1 or more, are
+// safe.
+constexpr int kModestScore = 30;
 
 // The largest sum of squares, or NaN.
 float longest_row(const float* row, int64_t rows, int64_t stride, int64_t width) {
@@ -257,7 +258,7 @@ class Attender {
     const int64_t stride = panel.columns;
     Vector total = splat(0);
     for (int64_t key = 0; key < keys; ++key, scores += stride) {
-      const Vector weight = modest_power_of_two(load(scores));
+      const Vector weight = modest_power_of_two(load(scores), kModestScore);
       store(weight, scores);
       total += weight;
     }
@@ -295,10 +296,9 @@ class Attender {
   }
 
   Vector end_panel(int64_t head, const Panel& panel) const {
-    if (a_.mask.data &&
-        *std::min_element(panel.largest, panel.largest + panel.rows.count) < kLeastLargest) {
+    const auto is_far = [](float score) { return std::abs(score) > kFurthestMasked; };
+    if (a_.mask.data && std::any_of(panel.largest, panel.largest + panel.rows.count, is_far))
       return splat(1);
-    }
     Vector poison = splat(0);
     for (int64_t column = 0; column < panel.columns; column += kLanes) {
       const Vector share = splat(1) / load(panel.total + column);

@@ -17,7 +17,7 @@ class Lookahead {
 
   void add(Source first, int64_t count) {
     const int64_t lines =
-        std::min(divide_up(count * size_of(first.type), kLineBytes), limit_ - end_);
+        std::clamp<int64_t>(divide_up(count * size_of(first.type), kLineBytes), 0, limit_ - end_);
     for (int64_t line = 0; line < lines; ++line) end_[line] = first.bytes + line * kLineBytes;
     end_ += lines;
   }

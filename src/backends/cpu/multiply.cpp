@@ -61,7 +61,7 @@ HWY_INLINE Vector add_product(Vector a, Vector b, Vector sum) {
   if constexpr (kWords == Words::kFloats) {
     return hn::MulAdd(a, b, sum);
   } else if constexpr (kWords == Words::kBFloat16Pairs) {
-#if HWY_TARGET == HWY_AVX3
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
     return sum;
 #else
@@ -82,7 +82,7 @@ HWY_INLINE Vector add_product(Vector a, Vector b, Vector sum) {
 #else
     const auto x = hn::BitCast(Signed(), a);
     const auto y = hn::BitCast(Signed(), b);
-#if HWY_TARGET == HWY_AVX3
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
     const hn::Vec<Signed> product{_mm512_madd_epi16(x.raw, y.raw)};
 #else
     const auto product =

@@ -71,10 +71,10 @@ HWY_INLINE void for_each_vector(int64_t count, const Visit& visit) {
   if (index < count) visit(index, count - index);
 }
 
-// 2^x to a relative 3e-7, for x from -127 to 128.
-HWY_INLINE Vector modest_power_of_two(Vector x) {
+// 2^(x + shift) to a relative 3e-7, for an exponent from -127 to 128.
+HWY_INLINE Vector modest_power_of_two(Vector x, float shift = 0) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves the biased exponent in the lowest bits.
-  const Vector rounder = splat(0x1.8p23F + 127);
+  const Vector rounder = splat(0x1.8p23F + 127 + shift);
   const Vector rounded = x + rounder;
   const Vector fraction = x - (rounded - rounder);
   const auto exponent = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), rounded));

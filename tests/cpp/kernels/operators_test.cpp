@@ -89,7 +89,7 @@ TEST_P(OperatorTest, LinearInBFloat16AndInt8MatchesAtenOnEveryPath) {
   const Processor real = processor();
   for (const bool offered : {false, true}) {
     processor().int8_products = offered;
-    processor().bfloat16_pairs = offered && (GetParam() != HWY_AVX3 || real.bfloat16_pairs);
+    processor().bfloat16_pairs = offered && (GetParam() > HWY_AVX3 || real.bfloat16_pairs);
     for (const auto [rows, depth, filters] :
          {std::array<int64_t, 3>{3, 512, 70}, {19, 64, 8}, {50, 2752, 40}, {391, 128, 801}}) {
       const at::Tensor input = normal({rows, depth}).to(at::kBFloat16);
