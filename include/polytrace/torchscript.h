@@ -2,21 +2,20 @@
 //
 //   auto fast = polytrace::wrap(unet);
 //   auto inputs = [](int64_t h, int64_t w) { return std::tuple(torch::randn({1, 4, h, w}), t); };
-//   polytrace::export_model(fast, "unet.pt", inputs, {{64, 64}, {63, 65}});
+//   polytrace::export_model(fast, "unet.pt", inputs);
 //
-// `inputs(height, width)` returns a call's arguments as a std::tuple. All of these run without
-// gradients, and throw an exception that names the cause when they cannot do their job.
+// `inputs` and `sizes` are as in polytrace/sweep.h.
 #pragma once
 
+#include <torch/csrc/jit/api/module.h>
+
 #include <filesystem>
-#include <functional>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
-#include "polytrace/polytrace.h"
-#include "polytrace/reports.h"
+#include "polytrace/sweep.h"
 
 namespace polytrace {
 
@@ -32,29 +31,10 @@ struct Method {
 
 namespace detail {
 
-using Invoker = std::function<Invocation(int64_t, int64_t)>;
-
-template <class Callable, class Inputs>
-Invoker invoker(const Wrapped<Callable>& model, Inputs inputs) {
-  return [&model, inputs](int64_t height, int64_t width) mutable {
-    return std::apply([&](const auto&... arguments) { return model.invocation(arguments...); },
-                      inputs(height, width));
-  };
-}
-
-std::vector<Hole> warm(const NativeFunction& native, const Invoker& invoker,
-                       const std::vector<Size>& sizes, bool for_export);
-CheckReport check(const Invoker& invoker, const std::vector<Size>& sizes);
+torch::jit::Module module_of(const NativeFunction& native);
+CheckReport check(const Driven& model, const Sizes& sizes);
 
 }  // namespace detail
-
-// Records what `sizes` need, and returns those that fell back.
-template <class Callable, class Inputs>
-std::vector<Hole> warm(const Wrapped<Callable>& model, Inputs inputs,
-                       const std::vector<Size>& sizes) {
-  return detail::warm(model.native(), detail::invoker(model, std::move(inputs)), sizes,
-                      /*for_export=*/false);
-}
 
 // Writes every specialization of each method's present state, and the weights once.
 void export_model(const std::vector<Method>& methods, const std::filesystem::path& path);
@@ -64,27 +44,32 @@ void export_model(const Wrapped<Callable>& model, const std::filesystem::path& p
   export_model({Method("forward", model)}, path);
 }
 
-// Warms first, and throws if any size falls back.
+// Warms first, and throws if any size falls back. Returns the sizes that the file does not serve.
 template <class Callable, class Inputs>
-void export_model(const Wrapped<Callable>& model, const std::filesystem::path& path, Inputs inputs,
-                  const std::vector<Size>& sizes) {
-  detail::warm(model.native(), detail::invoker(model, std::move(inputs)), sizes,
-               /*for_export=*/true);
+std::vector<Hole> export_model(const Wrapped<Callable>& model, const std::filesystem::path& path,
+                               Inputs inputs, const Sizes& sizes = {}) {
+  auto holes = detail::warm(detail::driven(model, std::move(inputs)), sizes, /*for_one_file=*/true);
   export_model(model, path);
+  return holes;
 }
 
-// What a plain trace taken at the first size does at the others. `model` is wrapped, or is anything
-// that `wrap` takes. It runs only in forked processes.
+// What export_model would write, in memory. It shares the model's weights. `model` is wrapped, or
+// is anything that `wrap` takes.
 template <class Model, class Inputs>
-CheckReport check(const Model& model, Inputs inputs, const std::vector<Size>& sizes) {
-  if constexpr (requires { model.native(); }) {
-    return detail::check(detail::invoker(model, std::move(inputs)), sizes);
-  } else {
-    return check(wrap(model), std::move(inputs), sizes);
-  }
+torch::jit::Module trace_model(const Model& model, Inputs inputs, const Sizes& sizes = {}) {
+  const detail::Driven driven = detail::driven(model, std::move(inputs));
+  detail::warm(driven, sizes, /*for_one_file=*/true);
+  return detail::module_of(driven.native);
 }
 
-// An exported file, run with polytrace's kernels. A result is a tensor or a tuple of them.
+// A sweep of the plain trace taken at the first size, which runs in forked processes.
+template <class Model, class Inputs>
+CheckReport check(const Model& model, Inputs inputs, const Sizes& sizes = {}) {
+  return detail::check(detail::driven(model, std::move(inputs)), sizes);
+}
+
+// An exported file, run with polytrace's kernels. A result is a tensor or a tuple of them. A size
+// that it does not serve gets a std::runtime_error that quotes the guard.
 class Loaded {
  public:
   Loaded(c10::IValue module, Options options);
@@ -98,6 +83,7 @@ class Loaded {
   // The mean and the log-variance.
   std::tuple<at::Tensor, at::Tensor> encode(const at::Tensor& image) const;
 
+  torch::jit::Module module() const { return module_.toModule(); }
   Stats stats() const { return function_.stats(); }
   std::string explain(ExplainOptions options = {}) const { return function_.explain(options); }
 

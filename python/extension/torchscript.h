@@ -1,4 +1,4 @@
-// The bindings behind warm, export and check.
+// The bindings behind warm and sweep, and behind export, trace, load and check.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -14,21 +14,26 @@ from ._C import FallbackError, VerificationError
 from ._parts import Installation, installations_in, is_function, parts_of
 from ._report import Stats, explain, stats
 from ._sharding import shard
-from ._torchscript import CheckReport, check, export, warm
+from ._sweep import CheckReport, sweep, warm
+from ._torchscript import Loaded, check, export, load, trace
 from ._weights import load_weights
 from ._wrapper import Options, Wrapper
 
 __all__ = [
     "CheckReport",
     "FallbackError",
+    "Loaded",
     "Stats",
     "VerificationError",
     "check",
     "explain",
     "export",
+    "load",
     "load_weights",
     "shard",
     "stats",
+    "sweep",
+    "trace",
     "unwrap",
     "warm",
     "wrap",

@@ -1,199 +1,171 @@
-"""TorchScript files that are right at every size they accept, and a check for plain traces."""
+"""TorchScript that is right at every size it accepts, and a check for plain traces."""
 
-import dataclasses
-import operator
+import contextlib
+import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from . import _C
-from ._parts import Installation, is_autoencoder, is_function
-from ._wrapper import Options, Wrapper
-
-Size = tuple[int, int]
-Inputs = Callable[[int, int], Any]
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
-_Tensors = list[torch.Tensor]
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckReport:
-    """What a plain trace does at other sizes than its own. Print it for the whole story."""
-
-    crashes: list[Size]
-    wrong: list[Size]
-    """The trace runs, and gives another result than the model."""
-    safe_size: Size | None
-    """A plain trace taken at this size serves them all."""
-    text: str = dataclasses.field(repr=False)
-
-    def __str__(self) -> str:
-        return self.text
-
-    def assert_ok(self) -> None:
-        """Raises `AssertionError`, with the whole report, if any size fails."""
-        if self.crashes or self.wrong:
-            raise AssertionError(self.text)
-
-
-def warm(model: object, inputs: Inputs, sizes: Iterable[Size]) -> dict[Size, str]:
-    """Records what a wrapped model needs at `sizes`, and returns why each that fell back did.
-
-    `inputs(height, width)` returns the arguments: a tuple, a dict of keywords or one tensor. For an
-    autoencoder they are those of `decode`, and `encode` is warmed on the decoded images.
-    """
-    calls, checked = _calls_of(inputs), _sizes_in(sizes)
-    engines = _engines_of(model)
-    if not engines and not _C.is_disabled():
-        raise ValueError("the model is not wrapped: call polytrace.wrap first")
-    return _warm(engines, calls, checked, for_export=False) if engines else {}
+from ._inputs import Inputs, Range, Size
+from ._sweep import (
+    CheckReport,
+    engines_of,
+    entry_of,
+    examples_of,
+    is_script,
+    scout_of,
+    warm_engines,
+    wrapped_for_now,
+)
 
 
 def export(
     model: object,
     path: str | os.PathLike[str],
-    inputs: Inputs | None = None,
+    inputs: Callable[..., Any] | None = None,
     sizes: Iterable[Size] | None = None,
-) -> None:
+    *,
+    ranges: Mapping[str, Range] | None = None,
+) -> dict[Size, str]:
     """Writes a TorchScript file with every specialization of the model's present state.
 
-    Given `inputs` and `sizes` it warms first, and fails if a size falls back. Arguments other than
-    tensors are fixed in the file: they are those of `inputs`, or else of the latest call.
+    Given `inputs` it warms first, fails if a size falls back, and returns what `warm` does.
+    Arguments other than tensors are fixed in the file: those of `inputs`, or of the latest call.
     """
-    if (inputs is None) != (sizes is None):
-        raise ValueError("inputs and sizes go together: give both or neither")
+    if inputs is None and (sizes is not None or ranges is not None):
+        raise ValueError("sizes and ranges need inputs")
+    file = os.fsencode(path)
+    with _warmed(model, None if inputs is None else Inputs(inputs, sizes, ranges)) as warmed:
+        methods, holes = warmed
+        _C.export(methods, file)
+    return holes
+
+
+def trace(
+    model: object,
+    inputs: Callable[..., Any],
+    sizes: Iterable[Size] | None = None,
+    *,
+    ranges: Mapping[str, Range] | None = None,
+) -> Any:
+    """What `export` would write, as a `ScriptModule` that shares the model's weights."""
+    from torch.jit._recursive import wrap_cpp_module
+
+    with _warmed(model, Inputs(inputs, sizes, ranges)) as (methods, _):
+        module = wrap_cpp_module(_C.module_of(methods))  # type: ignore[no-untyped-call]
+    for name, _ in methods:
+        vars(module)[name] = _BrieflyRefusing(module._c._get_method(name))
+    return module
+
+
+class _BrieflyRefusing:
+    """A script method whose refusal of a size comes without TorchScript's traceback."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._method(*args, **kwargs)
+        except torch.jit.Error as error:
+            refusal = str(error).rpartition("RuntimeError: ")[2].strip()
+        raise torch.jit.Error(refusal)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_method"), name)
+
+
+@contextlib.contextmanager
+def _warmed(
+    model: object, inputs: Inputs | None
+) -> Iterator[tuple[list[tuple[str, _C.Engine]], dict[Size, str]]]:
     if isinstance(model, torch.nn.Module) and (model._forward_hooks or model._forward_pre_hooks):
         raise ValueError("the model's own forward hooks would be missing from the file")
     if isinstance(model, torch.nn.Module) and type(model).__call__ is not torch.nn.Module.__call__:
         raise ValueError("the model's own __call__ would be missing from the file")
-    if not _engines_of(model):
-        if inputs is None:
-            raise ValueError("the model is not wrapped, so export needs inputs and sizes")
-        if not isinstance(model, torch.nn.Module):
-            return export(_private_wrapper(model), path, inputs, sizes)
-        installation = Installation(model, Options(cache_dir=b""))
-        try:
-            return export(model, path, inputs, sizes)
-        finally:
-            installation.remove()
-    engines = _engines_of(model)
-    if inputs is not None and sizes is not None:
-        _warm(engines, _calls_of(inputs), _sizes_in(sizes), for_export=True)
-    _C.export(list(engines.items()), os.fsencode(path))
+    if inputs is None and not engines_of(model):
+        raise ValueError("the model is not wrapped, so export needs inputs")
+    with wrapped_for_now(model) as wrapped:
+        engines = engines_of(wrapped)
+        holes = {} if inputs is None else warm_engines(engines, inputs, for_one_file=True)
+        yield list(engines.items()), holes
 
 
-def check(model: object, inputs: Inputs, sizes: Iterable[Size]) -> CheckReport:
-    """Says what a plain `torch.jit.trace`, taken at the first size, would do at the others.
+class Loaded:
+    """A file that `load` has opened. It has the file's methods, and calling it runs `forward`."""
 
-    The model may be wrapped or not, and runs only in forked processes. One that is already
-    TorchScript is run as it is, which finds crashes alone.
+    def __init__(self, file: _C.Loaded) -> None:
+        self._file = file
+        self._signatures = {
+            method: inspect.Signature(
+                [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+            )
+            for method, names in file.parameters().items()
+        }
+
+    def __call__(self, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        methods = vars(self).get("_signatures", {})
+        if method not in methods:
+            raise AttributeError(f"the file has no method {method}; it has {', '.join(methods)}")
+        return functools.partial(self._run, method)
+
+    def _run(self, method: str, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+        given = self._signatures[method].bind(*args, **kwargs).arguments
+        for name, value in given.items():
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        return self._file.run(method, list(given.values()))
+
+    @property
+    def replays(self) -> int:
+        """How many of its calls were replayed."""
+        return self._file.replays()
+
+    def explain(self) -> str:
+        """What became of its calls."""
+        return self._file.explain()
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    exact: bool = False,
+    fast_cuda: bool = False,
+) -> Loaded:
+    """Opens an export or a saved guarded trace, to run it on polytrace's kernels.
+
+    `device` moves its weights, and the other options are those of `wrap`.
     """
-    calls, checked = _calls_of(inputs), _sizes_in(sizes)
-    is_script = isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction)
-    decodes = not is_script and is_autoencoder(model)
-    wrapper = _private_wrapper(model.decode if decodes else model)  # type: ignore[attr-defined]
-
-    def example(height: int, width: int) -> tuple[_Tensors, Callable[[_Tensors], _Tensors]]:
-        leaves, nesting = _pytree.tree_flatten(calls(height, width))
-
-        def run(tensors: _Tensors) -> _Tensors:
-            given = iter(tensors)
-            filled = [next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]
-            args, kwargs = _pytree.tree_unflatten(filled, nesting)
-            return list(_tensors_in(wrapper.target(*args, **kwargs), set()))
-
-        return [leaf for leaf in leaves if torch.is_tensor(leaf)], run
-
-    engine = None if is_script else wrapper.engine
-    crashes, wrong, safe_size, text = _C.check(example, engine, calls, checked)
-    return CheckReport(crashes, wrong, safe_size, text.decode(errors="replace"))
+    place = None if device is None else str(torch.device(device))
+    return Loaded(_C.Loaded(os.fsencode(path), place, exact, fast_cuda))
 
 
-def _engines_of(model: object) -> dict[str, _C.Engine]:
-    """The model's own, by the names of their methods."""
-    if isinstance(model, Wrapper):
-        wrappers = [model]
-    elif isinstance(model, torch.nn.Module):
-        installation = Installation.of(model)
-        wrappers = installation.wrappers if installation else []
-    elif is_function(model):
-        wrappers = []
-    else:
-        raise TypeError(
-            f"expected a torch.nn.Module or a function, not {type(model).__name__}; "
-            "give the parts of a pipeline one by one"
+def check(
+    model: Any,
+    inputs: Callable[..., Any],
+    sizes: Iterable[Size] | None = None,
+    *,
+    ranges: Mapping[str, Range] | None = None,
+) -> CheckReport:
+    """A `sweep` of the plain `torch.jit.trace` taken at the first size, in forked processes.
+
+    A model that is TorchScript already needs `sizes`. It is run as it is, which finds crashes alone.
+    """
+    given = Inputs(inputs, sizes, ranges)
+    if not is_script(model):
+        entry = entry_of(model)
+        return CheckReport(**_C.check(examples_of(given, entry, None), given, scout_of(entry)))
+    if sizes is None:
+        raise ValueError(
+            "TorchScript's branches cannot be explored: give sizes, or sweep the original model "
+            "with this one as the subject"
         )
-    names = [wrapper.name.rpartition(".")[2] for wrapper in wrappers]
-    return {
-        name if name in ("encode", "decode") else "forward": wrapper.engine
-        for name, wrapper in zip(names, wrappers, strict=True)
-        if wrapper.engine is not None
-    }
-
-
-def _private_wrapper(model: Any) -> Wrapper:
-    if not callable(model):
-        raise TypeError(f"expected a torch.nn.Module or a function, not {type(model).__name__}")
-    name = getattr(model, "__qualname__", type(model).__name__)
-    return Wrapper(model, name, Options(cache_dir=b""))
-
-
-def _warm(
-    engines: dict[str, _C.Engine],
-    calls: Callable[[int, int], _Call],
-    sizes: list[Size],
-    for_export: bool,
-) -> dict[Size, str]:
-    if len(engines) == 1:
-        return _C.warm(next(iter(engines.values())), calls, sizes, for_export)
-
-    def images(height: int, width: int) -> _Call:
-        return (next(_tensors_in(engines["decode"].call(*calls(height, width)), set())),), {}
-
-    holes = _C.warm(engines["decode"], calls, sizes, for_export)
-    return _C.warm(engines["encode"], images, sizes, for_export) | holes
-
-
-def _calls_of(inputs: Inputs) -> Callable[[int, int], _Call]:
-    if not callable(inputs):
-        raise TypeError(
-            f"inputs must be a function of height and width, not {type(inputs).__name__}"
-        )
-
-    def call_at(height: int, width: int) -> _Call:
-        made = inputs(height, width)
-        if isinstance(made, Mapping):
-            return (), dict(made)
-        return tuple(made) if isinstance(made, tuple | list) else (made,), {}
-
-    return call_at
-
-
-def _sizes_in(sizes: Iterable[Size]) -> list[Size]:
-    checked = []
-    for size in sizes:
-        try:
-            height, width = map(operator.index, size)
-        except (TypeError, ValueError):
-            raise TypeError(f"each size must be (height, width), not {size!r}") from None
-        if not (0 < height < 2**31 and 0 < width < 2**31):
-            raise ValueError(f"the size {size!r} is out of range")
-        checked.append((height, width))
-    if not checked:
-        raise ValueError("sizes is empty")
-    return list(dict.fromkeys(checked))
-
-
-def _tensors_in(result: object, seen: set[int]) -> Iterator[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        yield result
-    elif id(result) not in seen and not callable(result):
-        seen.add(id(result))
-        items = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
-        if not items and dataclasses.is_dataclass(result):  # one with slots
-            items = {f.name: getattr(result, f.name) for f in dataclasses.fields(result)}
-        for item in result if isinstance(result, tuple | list) else items.values():
-            yield from _tensors_in(item, seen)
+    return CheckReport(**_C.check(examples_of(given, None, model), given, None))

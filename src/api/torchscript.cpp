@@ -3,7 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <unistd.h>
 
-#include "api/value_tree.h"
+#include "api/sweep.h"
 #include "api/warming.h"
 #include "api/wrapping.h"
 #include "torchscript/check.h"
@@ -12,22 +12,10 @@
 namespace polytrace {
 namespace {
 
-using torchscript::Tensors;
-
-template <class Replace>
-c10::IValue map_tensors(const c10::IValue& tree, Replace&& replace) {
-  std::string ignored;
-  return api::map_leaves(tree, ignored, trace::Reason::UnsupportedArgument,
-                         [&](const c10::IValue& leaf) {
-                           const bool is_one = leaf.isTensor() && leaf.toTensor().defined();
-                           return is_one ? c10::IValue(replace(leaf.toTensor())) : leaf;
-                         });
-}
-
-Tensors tensors_of(const c10::IValue& tree) {
-  Tensors tensors;
-  map_tensors(tree, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
-  return tensors;
+torchscript::Method lowered(std::string name, const detail::NativeFunction& native) {
+  const runtime::Function& function = detail::function_of(native);
+  return api::method_of(std::move(name), function.name(),
+                        function.branch_sets(detail::present_state(native)));
 }
 
 Options without_disk_by_default(Options options) {
@@ -39,45 +27,35 @@ Options without_disk_by_default(Options options) {
 
 namespace detail {
 
-std::vector<Hole> warm(const NativeFunction& native, const Invoker& invoker,
-                       const std::vector<Size>& sizes, bool for_export) {
-  return api::warm(
-      function_of(native).name(), sizes,
-      [&](Size size) { return force_watch(native, std::apply(invoker, size)); }, for_export);
+torch::jit::Module module_of(const NativeFunction& native) {
+  const torchscript::Method forward = lowered("forward", native);
+  return torchscript::module_of({&forward, 1}).toModule();
 }
 
-CheckReport check(const Invoker& invoker, const std::vector<Size>& sizes) {
-  const auto example = [&](Size size) {
-    const Invocation call = std::apply(invoker, size);
-    return torchscript::Example{tensors_of(call.arguments), [call](const Tensors& inputs) {
-                                  auto next = inputs.begin();
-                                  return tensors_of(call.body(map_tensors(
-                                      call.arguments, [&](const at::Tensor&) { return *next++; })));
-                                }};
+CheckReport check(const Driven& model, const Sizes& sizes) {
+  const sweeping::Model scout = api::scout_of(model);
+  const auto example_at = [&](const Size& size) {
+    return api::example_of(model.invocation_at(size));
   };
-  const auto branch_between = [&](Size first, Size second) {
-    const NativeFunction native({}, without_disk_by_default({}));
-    const runtime::WatchResult origin = force_watch(native, std::apply(invoker, first));
-    return api::branch_between(origin, force_watch(native, std::apply(invoker, second)));
+  const auto branch_between = [&](const Size& first, const Size& second) {
+    return sweeping::branch_between(scout, first, second);
   };
   const auto fork_plain = [] {
     const int child = fork();
     if (child == 0) runtime::step_aside();
     return child;
   };
-  return torchscript::check({example, branch_between, fork_plain}, sizes);
+  return torchscript::check({example_at, branch_between, fork_plain},
+                            sweeping::itinerary_for(scout, nullptr, sizes));
 }
 
 }  // namespace detail
 
 void export_model(const std::vector<Method>& methods, const std::filesystem::path& path) {
-  std::vector<torchscript::Method> lowered;
-  for (const auto& [name, native] : methods) {
-    const runtime::Function& function = detail::function_of(native);
-    lowered.push_back(
-        api::method_of(name, function.name(), function.branch_sets(detail::present_state(native))));
-  }
-  torchscript::export_file(lowered, path);
+  std::vector<torchscript::Method> all;
+  all.reserve(methods.size());
+  for (const auto& [name, native] : methods) all.push_back(lowered(name, native));
+  torchscript::export_file(all, path);
 }
 
 Loaded::Loaded(c10::IValue module, Options options)

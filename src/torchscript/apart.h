@@ -3,19 +3,14 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <cstdint>
 #include <functional>
-#include <string>
+
+#include "sweeping/sweep.h"
 
 namespace polytrace::torchscript {
 
-// The values are the marks in a report's grid.
-enum class Verdict : char { Fine = '.', Crashes = 'X', Wrong = '!', ModelFails = '-', Error = 'E' };
-
-struct Trial {
-  Verdict verdict = Verdict::Fine;
-  std::string detail;
-};
+using sweeping::Trial;
+using sweeping::Verdict;
 
 // Runs `attempt` for 0 to `count` - 1 in a child, and hands each result to `receive` in this
 // process until that returns false. A trial that kills the child is a crash, and a new child takes

@@ -1,4 +1,4 @@
-// Opens TorchScript files, and reads and writes the list of specializations inside an export.
+// Opens TorchScript files, and reads and writes the list of specializations inside one.
 #pragma once
 
 #include <torch/csrc/jit/api/module.h>
@@ -11,8 +11,7 @@
 
 namespace polytrace::torchscript {
 
-inline constexpr const char* kManifestName = "polytrace";
-
+// As text for a string in the code, which a module keeps however it is saved.
 std::string encode_manifest(const std::vector<Listing>& listings);
 // Any TorchScript file. Throws std::runtime_error with a message for the user.
 torch::jit::Module open_module(const std::filesystem::path& path,

@@ -110,7 +110,7 @@ class BodyWriter {
     return std::move(text_);
   }
 
-  std::string write_questions() && {
+  std::string write_questions(size_t passed) && {
     const std::vector<bool> is_needed = nodes_behind_questions(tape_);
     for (size_t id = 0; id < tape_.input_count && !tape_.answers().empty(); ++id)
       restore_layout(id);
@@ -124,8 +124,9 @@ class BodyWriter {
                                  ir::name_of(node.op));
       }
       line(c10::str("if int(", call(node), ") != ", answer.toScalar().toLong(), ":"));
-      line(c10::str(answer.isBool() ? "  return \"a mask for which the model's test is "
-                                    : "  return \"a tensor from which the model reads ",
+      line(c10::str("  return ", passed++, ", \"",
+                    answer.isBool() ? "a mask for which the model's test is "
+                                    : "a tensor from which the model reads ",
                     answer, "\""));
     }
     return std::move(text_);
@@ -359,8 +360,8 @@ std::vector<std::string> size_sources(const trace::Tape& tape) {
 }
 
 std::string questions_of(const trace::Tape& tape, const trace::Generalization& general,
-                         Weights& weights) {
-  return BodyWriter(tape, general, weights).write_questions();
+                         size_t passed, Weights& weights) {
+  return BodyWriter(tape, general, weights).write_questions(passed);
 }
 
 std::string body_of(const trace::Tape& tape, const trace::Generalization& general,

@@ -33,10 +33,10 @@ class Weights {
 // "v0.size(0)", "v0.size(1)", ...
 std::vector<std::string> size_sources(const trace::Tape& tape);
 
-// Statements that ask the model's questions about its masks again, and return a description of the
-// first that gets another answer.
+// Statements that ask the model's questions about its masks again, and return the number and a
+// description of the first that gets another answer. They are numbered from `passed`.
 std::string questions_of(const trace::Tape& tape, const trace::Generalization& general,
-                         Weights& weights);
+                         size_t passed, Weights& weights);
 
 // Returns the tape's `outputs`. Throws std::runtime_error for what TorchScript cannot do.
 std::string body_of(const trace::Tape& tape, const trace::Generalization& general,

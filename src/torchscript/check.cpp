@@ -1,7 +1,5 @@
 #include "torchscript/check.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/allclose.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <torch/csrc/jit/frontend/tracer.h>
@@ -10,11 +8,10 @@
 
 #include <algorithm>
 
+#include "explore/progress.h"
 #include "torchscript/apart.h"
 #include "torchscript/archive.h"
-#include "torchscript/condition.h"
 #include "torchscript/diagnosis.h"
-#include "torchscript/progress.h"
 #include "torchscript/syntax.h"
 #include "trace/interception.h"
 #include "trace/tape.h"
@@ -22,7 +19,10 @@
 namespace polytrace::torchscript {
 namespace {
 
-using Runner = std::function<Tensors(const Tensors&)>;
+using explore::size_name;
+using sweeping::Example;
+using sweeping::run_afresh;
+using sweeping::Tensors;
 
 constexpr size_t kMostOtherTraces = 16;
 
@@ -48,26 +48,17 @@ struct Freezer final : trace::Interceptor {
   void on_hidden_read() override {}
 };
 
-// On copies of the inputs, and with the same random numbers each time.
-Tensors run_afresh(const Runner& run, const Tensors& inputs) {
-  Tensors copies;
-  for (const at::Tensor& input : inputs) copies.push_back(input.clone());
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  generator.set_current_seed(0);
-  return run(copies);
-}
-
-Runner plain_trace(const Example& example) {
+sweeping::Run plain_trace(const Example& example) {
   Freezer freezer;
   {
     const trace::Interception interception(freezer);
-    run_afresh(example.run, example.inputs);
+    run_afresh(example.model, example.inputs);
   }
   const auto traced = [&](const torch::jit::Stack& stack) {
     torch::jit::tracer::getTracingState()->warn = false;
     Tensors inputs;
     for (const c10::IValue& input : stack) inputs.push_back(input.toTensor());
-    const Tensors outputs = example.run(inputs);
+    const Tensors outputs = example.model(inputs);
     return torch::jit::Stack(outputs.begin(), outputs.end());
   };
   torch::jit::Stack inputs;
@@ -85,100 +76,70 @@ Runner plain_trace(const Example& example) {
   };
 }
 
-// Empty if there is none beyond rounding.
-std::string difference(const Tensors& got, const Tensors& wanted) {
-  if (got.size() != wanted.size()) {
-    return c10::str("it returns ", got.size(), " tensors, not ", wanted.size());
-  }
-  for (size_t i = 0; i < got.size(); ++i) {
-    if (got[i].sizes() != wanted[i].sizes() || got[i].dtype() != wanted[i].dtype()) {
-      return c10::str("result ", i, " is ", got[i].dtype(), got[i].sizes(), ", not ",
-                      wanted[i].dtype(), wanted[i].sizes());
-    }
-    double relative = 0;
-    double typical = 0;  // not the largest value, which may be a mask's fill
-    if (wanted[i].numel() != 0 && (wanted[i].is_floating_point() || wanted[i].is_complex())) {
-      typical = wanted[i].abs().nan_to_num(0, 0, 0).median().item<double>();
-      relative = wanted[i].element_size() < 4 ? 1e-2 : 1e-4;
-    }
-    if (!at::allclose(got[i], wanted[i], relative, relative * typical, /*equal_nan=*/true)) {
-      return c10::str("result ", i, " has other values than the model's");
-    }
-  }
-  return {};
-}
-
 // Lives in a child process, where it takes its trace on first use.
 class Examiner {
  public:
-  Examiner(const Subject& subject, Size origin) : subject_(subject), origin_(origin) {}
+  Examiner(const Checked& checked, Size origin) : checked_(checked), origin_(std::move(origin)) {}
 
-  Trial examine(Size size) {
+  Trial examine(const Size& size) {
     const c10::NoGradGuard no_grad;
     torch::jit::setGraphExecutorOptimize(false);
-    const Example example = subject_.example(size);
-    if (!std::ranges::all_of(example.inputs, &at::Tensor::is_cpu)) {
-      throw std::invalid_argument("check runs on the CPU, since a forked process has no GPU");
-    }
-    const bool has_model = static_cast<bool>(subject_.branch_between);
-    if (has_model && !trace_) trace_ = plain_trace(subject_.example(origin_));
-    const Runner& traced = has_model ? trace_ : example.run;
-    Tensors wanted;
-    try {
-      if (has_model) wanted = run_afresh(example.run, example.inputs);
-    } catch (const std::exception& error) {
-      return {Verdict::ModelFails, gist_of(error)};
-    }
-    Tensors got;
-    try {
-      got = run_afresh(traced, example.inputs);
-    } catch (const std::exception& error) {
-      if (std::exchange(has_crashed_, true)) return {Verdict::Crashes, gist_of(error)};
-      return {Verdict::Crashes, diagnose([&] { run_afresh(traced, example.inputs); })};
-    }
-    std::string detail = has_model ? difference(got, wanted) : "";
-    return {detail.empty() ? Verdict::Fine : Verdict::Wrong, std::move(detail)};
+    if (!trace_) take_trace();
+    Example example;
+    const auto make_example = [&] {
+      example = checked_.example_at(size);
+      example.subject = trace_;
+      return example;
+    };
+    Trial trial = sweeping::compare(make_example, [](int /*calls*/) { return false; });
+    if (trial.verdict == Verdict::Crashes && !std::exchange(has_crashed_, true))
+      trial.detail = diagnose([&] { run_afresh(trace_, example.inputs); });
+    return trial;
   }
 
  private:
-  const Subject& subject_;
+  void take_trace() {
+    const Example example = checked_.example_at(origin_);
+    if (!std::ranges::all_of(example.inputs, &at::Tensor::is_cpu)) {
+      throw std::invalid_argument("check runs on the CPU, since a forked process has no GPU");
+    }
+    trace_ = example.model ? plain_trace(example) : example.subject;
+  }
+
+  const Checked& checked_;
   Size origin_;
-  Runner trace_;
+  sweeping::Run trace_;
   bool has_crashed_ = false;
 };
 
-bool fails(const Trial& trial) {
-  return trial.verdict == Verdict::Crashes || trial.verdict == Verdict::Wrong;
-}
-
-std::vector<Trial> sweep(const Subject& subject, Size origin, std::span<const Size> sizes,
-                         bool until_failure) {
-  Progress progress(subject.branch_between ? "Trying a trace of " + size_name(origin) : "Trying",
-                    sizes.size());
-  Examiner examiner(subject, origin);
+std::vector<Trial> try_trace(const Checked& checked, const Size& origin,
+                             std::span<const Size> sizes, bool until_failure) {
+  explore::Progress progress(
+      checked.branch_between ? "Trying a trace of " + size_name(origin) : "Trying", sizes.size());
+  Examiner examiner(checked, origin);
   std::vector<Trial> trials;
   try_apart(
-      sizes.size(), subject.fork, [&](size_t i) { return examiner.examine(sizes[i]); },
+      sizes.size(), checked.fork, [&](size_t i) { return examiner.examine(sizes[i]); },
       [&](size_t /*index*/, Trial trial) {
         progress.advance();
         trials.push_back(std::move(trial));
-        return !until_failure || !fails(trials.back());
+        return !until_failure || !trials.back().fails();
       });
   return trials;
 }
 
 // Follows the failures: a size that one trace cannot serve is the next to be traced, and the first
 // to be tried.
-std::optional<Size> find_safe_size(const Subject& subject, std::vector<Size> sizes,
+std::optional<Size> find_safe_size(const Checked& checked, std::vector<Size> sizes,
                                    std::vector<Size> candidates) {
-  const auto bring_forward = [](std::vector<Size>& all, Size size) {
-    std::ranges::stable_partition(all, [&](Size other) { return other == size; });
+  const auto bring_forward = [](std::vector<Size>& all, const Size& size) {
+    std::ranges::stable_partition(all, [&](const Size& other) { return other == size; });
   };
   for (size_t tried = 0; tried < kMostOtherTraces && !candidates.empty(); ++tried) {
-    const Size origin = candidates[0];
+    Size origin = candidates[0];
     std::erase(candidates, origin);
-    const std::vector<Trial> trials = sweep(subject, origin, sizes, /*until_failure=*/true);
-    if (!fails(trials.back())) return origin;
+    const std::vector<Trial> trials = try_trace(checked, origin, sizes, /*until_failure=*/true);
+    if (!trials.back().fails()) return origin;
     const Size failure = sizes[trials.size() - 1];
     bring_forward(sizes, failure);
     bring_forward(candidates, failure);
@@ -186,29 +147,19 @@ std::optional<Size> find_safe_size(const Subject& subject, std::vector<Size> siz
   return std::nullopt;
 }
 
-std::string describe_branch(const Subject& subject, Size origin, Size size) {
+std::string describe_branch(const Checked& checked, const Size& origin, const Size& size) {
   std::string text;
   try_apart(
-      1, subject.fork,
+      1, checked.fork,
       [&](size_t /*index*/) {
         const c10::NoGradGuard no_grad;
-        return Trial{Verdict::Fine, subject.branch_between(origin, size)};
+        return Trial{Verdict::Fine, checked.branch_between(origin, size)};
       },
       [&](size_t /*index*/, const Trial& trial) {
-        text = "  " + trial.detail + "\n";
+        text = trial.detail;
         return true;
       });
   return text;
-}
-
-std::string describe_first(const Subject& subject, std::span<const Size> sizes,
-                           const std::vector<Trial>& trials, Verdict verdict, const char* wording) {
-  const auto first = std::ranges::find(trials, verdict, &Trial::verdict);
-  if (first == trials.end()) return {};
-  const Size size = sizes[first - trials.begin()];
-  const bool has_branch = subject.branch_between && fails(*first);
-  return c10::str("\nAt ", size_name(size), " ", wording, ": ", first->detail, "\n",
-                  has_branch ? describe_branch(subject, sizes[0], size) : "");
 }
 
 // In the order of the method's arguments, as far as they are given.
@@ -241,47 +192,29 @@ std::vector<FileInput> match_arguments(const c10::FunctionSchema& schema,
 
 }  // namespace
 
-CheckReport check(const Subject& subject, std::span<const Size> sizes) {
-  if (sizes.empty()) throw std::invalid_argument("sizes is empty");
-  const std::vector<Trial> trials = sweep(subject, sizes[0], sizes, /*until_failure=*/false);
-  CheckReport report;
-  std::vector<Size> working;
-  std::vector<Size> failing;
-  std::map<Size, char> marks;
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    marks[sizes[i]] = static_cast<char>(trials[i].verdict);
-    if (trials[i].verdict == Verdict::Fine) working.push_back(sizes[i]);
-    if (trials[i].verdict == Verdict::Crashes) report.crashes.push_back(sizes[i]);
-    if (trials[i].verdict == Verdict::Wrong) report.wrong.push_back(sizes[i]);
-    if (fails(trials[i])) failing.push_back(sizes[i]);
-  }
-
-  std::string& text = report.text;
-  if (subject.branch_between) {
-    text = c10::str("A plain trace taken at ", size_name(sizes[0]), " crashes (X) at ",
-                    report.crashes.size(), " and is wrong (!) at ", report.wrong.size());
-  } else {
-    text = c10::str("The trace crashes (X) at ", report.crashes.size());
-  }
-  text += c10::str(" of ", sizes.size(), " sizes. H goes down and W across.\n\n", draw_grid(marks));
-  if (const auto condition = find_condition(working, failing)) {
-    text += "\nIt works where " + *condition + "\n";
-  }
-  text += describe_first(subject, sizes, trials, Verdict::Crashes, "it crashes");
-  text += describe_first(subject, sizes, trials, Verdict::Wrong, "it is wrong");
-  text += describe_first(subject, sizes, trials, Verdict::ModelFails, "the model itself fails (-)");
-  if (!subject.branch_between) {
-    if (working.empty()) text += "\nNo size works, so the shapes or dtypes given may be wrong.\n";
-    text +=
+CheckReport check(const Checked& checked, const sweeping::Itinerary& itinerary) {
+  const std::vector<Size>& sizes = itinerary.sizes;
+  const std::vector<Trial> trials = try_trace(checked, sizes[0], sizes, /*until_failure=*/false);
+  if (!checked.branch_between) {
+    CheckReport report = sweeping::report_of("The trace", itinerary, trials, {});
+    if (report.crashes.size() == sizes.size())
+      report.text += "\nNo size works, so the shapes or dtypes given may be wrong.\n";
+    report.text +=
         "\nSilent errors can be found only with the original model: give it to polytrace.check.\n";
-  } else if (failing.empty()) {
-    report.safe_size = sizes[0];
-  } else {
-    report.safe_size = find_safe_size(subject, {sizes.begin(), sizes.end()}, failing);
-    text += report.safe_size
-                ? "\nA plain trace taken at " + size_name(*report.safe_size) + " serves them all.\n"
-                : "\nNo size was found whose plain trace serves them all.\n";
+    return report;
   }
+  CheckReport report = sweeping::report_of(
+      "A plain trace taken at " + size_name(sizes[0]), itinerary, trials,
+      [&](const Size& size) { return describe_branch(checked, sizes[0], size); });
+  std::vector<Size> failing;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (trials[i].fails()) failing.push_back(sizes[i]);
+  }
+  report.safe_size = failing.empty() ? sizes[0] : find_safe_size(checked, sizes, failing);
+  if (failing.empty()) return report;
+  report.text += report.safe_size ? "\nA plain trace taken at " + size_name(*report.safe_size) +
+                                        " serves them all.\n"
+                                  : "\nNo size was found whose plain trace serves them all.\n";
   return report;
 }
 
@@ -304,8 +237,8 @@ CheckReport check_file(const std::filesystem::path& path, const std::string& met
     (*found)({}, arguments);
     return Tensors();
   };
-  const auto example = [&](Size size) {
-    Example made{{}, run};
+  const auto example = [&](const Size& size) {
+    Example made{.subject = run};
     for (const FileInput& input : ordered) {
       const auto make = [&](const std::vector<int64_t>& shape) {
         return c10::isFloatingType(input.dtype) ? at::randn(shape) : at::ones(shape);
@@ -314,7 +247,7 @@ CheckReport check_file(const std::filesystem::path& path, const std::string& met
     }
     return made;
   };
-  return check({example, {}, ::fork}, sizes);
+  return check({example, {}, ::fork}, sweeping::Itinerary::of(sizes, {{"H", 1, 1}, {"W", 1, 1}}));
 }
 
 }  // namespace polytrace::torchscript

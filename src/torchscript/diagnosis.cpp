@@ -6,6 +6,7 @@
 #include <sstream>
 #include <unordered_map>
 
+#include "explore/wording.h"
 #include "trace/interception.h"
 #include "trace/tape.h"
 
@@ -77,24 +78,13 @@ class UpsampleTracker final : public trace::Interceptor {
 
 }  // namespace
 
-std::string gist_of(const std::exception& error) {
-  const auto* own = dynamic_cast<const c10::Error*>(&error);
-  std::string text = own != nullptr ? own->what_without_backtrace() : error.what();
-  constexpr std::string_view kLead = "RuntimeError: ";
-  if (const size_t lead = text.rfind(kLead); lead != std::string::npos) {
-    text.erase(0, lead + kLead.size());
-  }
-  text = text.substr(0, std::min(text.find("\n\n"), text.find("\nException raised from")));
-  return text.substr(0, text.find_last_not_of('\n') + 1);
-}
-
 std::string diagnose(c10::function_ref<void()> run) {
   UpsampleTracker tracker;
   try {
     const trace::Interception interception(tracker);
     run();
   } catch (const std::exception& error) {
-    return gist_of(error) + tracker.findings;
+    return explore::gist_of(error) + tracker.findings;
   }
   return "it fails only now and then";
 }

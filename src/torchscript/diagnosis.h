@@ -3,13 +3,9 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <exception>
 #include <string>
 
 namespace polytrace::torchscript {
-
-// What went wrong, without TorchScript's or C++'s traceback.
-std::string gist_of(const std::exception& error);
 
 // Runs a trace that is known to fail. Gives the error, the line of the failing operation and the
 // line of the last upsample that fed it, as far as the trace knows them.

@@ -20,15 +20,16 @@ std::vector<std::string> size_names(const trace::Tape& tape, std::span<const std
   return names;
 }
 
-// Statements that return the first requirement that a call breaks, or an empty string.
+// Statements that return how many requirements a call meets, and the next, or an empty string.
 std::string requirements_of(const runtime::Branch& branch, std::span<const std::string> inputs,
                             Weights& weights) {
   const trace::Tape& tape = branch.derivation->tape;
   const trace::Generalization& general = branch.derivation->general;
   std::string text;
+  size_t count = 0;
   const auto require = [&](const std::string& condition, const std::string& wording) {
-    text += c10::str(text.empty() ? "  if" : "  elif", " not ", condition,
-                     ":\n    broken = ", string_literal(wording), "\n");
+    text += c10::str(text.empty() ? "  if" : "  elif", " not ", condition, ":\n    broken = (",
+                     count++, ", ", string_literal(wording), ")\n");
   };
   for (size_t id = 0; id < tape.input_count; ++id) {
     const ir::Value& input = tape.values[id];
@@ -65,8 +66,8 @@ std::string requirements_of(const runtime::Branch& branch, std::span<const std::
                      joined(confirmed), "]))"),
             "sizes at which it was confirmed, since another call contradicted its guards");
   }
-  return "  broken = \"\"\n" + text + "  if broken != \"\":\n    return broken\n" +
-         questions_of(tape, general, weights) + "  return \"\"\n";
+  return "  broken = (0, \"\")\n" + text + "  if broken[1] != \"\":\n    return broken\n" +
+         questions_of(tape, general, count, weights) + "  return broken\n";
 }
 
 std::vector<size_t> outputs_of(const Method& method, const runtime::Derivation& derivation) {
@@ -91,7 +92,8 @@ size_t intern(std::vector<Item>& items, Item item) {
 
 }  // namespace
 
-std::string dispatch_source(const Method& method, const Convention& convention, Weights& weights) {
+std::string dispatch_source(const Method& method, const Convention& convention,
+                            const std::string& listing, Weights& weights) {
   weights.slots = method.weights;
   const std::vector<std::string> names = identifiers(method.input_names);
   std::vector<std::string> bodies;
@@ -135,21 +137,24 @@ std::string dispatch_source(const Method& method, const Convention& convention, 
   for (size_t i = 0; i < bodies.size(); ++i) {
     source += define(helper("graph", i), variables) + bodies[i];
   }
-  std::string choice = define(helper("dispatch", ""), variables);
-  std::string needs;
+  // The first case replaces the listing, which the compiler cannot know, so it is saved.
+  std::string refusal = c10::str(define(helper("refusal", ""), variables), "  nearest = (-1, ",
+                                 string_literal(listing), ")\n");
+  // TorchScript prints each frame of an error twice, so the method raises it itself.
+  std::string choice = define(method.name, names);
   for (size_t i = 0; i < cases.size(); ++i) {
-    const std::string guards = call(helper("guards", i), variables);
     source += define(helper("guards", i), variables) + cases[i].first;
-    choice += c10::str(i == 0 ? "  if " : "  elif ", guards, " == \"\":\n    result = ",
-                       call(helper("graph", cases[i].second), variables), "\n");
-    needs += c10::str("    message += \"\\n  one needs \" + ", guards, "\n");
+    choice += c10::str(
+        i == 0 ? "  if " : "  elif ", call(helper("guards", i), names),
+        "[1] == \"\":\n    _result = ", call(helper("graph", cases[i].second), names), "\n");
+    refusal += c10::str("  broken = ", call(helper("guards", i), variables),
+                        "\n  if broken[0] > nearest[0]:\n    nearest = broken\n");
   }
-  choice += c10::str(
-      "  else:\n    message = ", string_literal(method.model + " has no specialization for "),
-      " + ", string_literal(joined(described) + ":"), ".format(", sizes, ")\n", needs,
-      "    raise RuntimeError(message)\n  return result\n");
-  return source + choice + define(method.name, names) + "  return " +
-         call(helper("dispatch", ""), names) + "\n";
+  refusal += c10::str("  return ", string_literal(method.model + " has no specialization for "),
+                      " + ", string_literal(joined(described) + ": the nearest one needs "),
+                      ".format(", sizes, ") + nearest[1]\n");
+  return c10::str(source, refusal, choice, "  else:\n    raise RuntimeError(",
+                  call(helper("refusal", ""), names), ")\n  return _result\n");
 }
 
 }  // namespace polytrace::torchscript

@@ -17,6 +17,8 @@ struct Convention {
 };
 
 // Defines `method.name`, and helpers whose names start with an underscore and that name.
-std::string dispatch_source(const Method& method, const Convention& convention, Weights& weights);
+// `listing` is kept as a string in one of them.
+std::string dispatch_source(const Method& method, const Convention& convention,
+                            const std::string& listing, Weights& weights);
 
 }  // namespace polytrace::torchscript

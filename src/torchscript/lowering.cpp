@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/frontend/resolver.h>
 #include <torch/csrc/jit/frontend/schema_matching.h>
 #include <torch/csrc/jit/frontend/tracer.h>
+#include <torch/csrc/jit/runtime/jit_exception.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -72,13 +73,23 @@ Listing listing_of(const Method& method, const runtime::Branch& branch) {
   return listing;
 }
 
+std::string manifest_of(const Method& method) {
+  std::vector<Listing> listings;
+  std::set<uint64_t> listed;
+  for (const runtime::Branch& branch : method.branches) {
+    Listing listing = listing_of(method, branch);
+    if (branch.only_confirmed || listed.insert(id_of(listing.specialization)).second)
+      listings.push_back(std::move(listing));
+  }
+  return encode_manifest(listings);
+}
+
 // A failure leaves an earlier file as it was.
-void save_whole(const jit::Module& module, std::string manifest,
-                const std::filesystem::path& path) {
+void save_whole(const jit::Module& module, const std::filesystem::path& path) {
   const std::filesystem::path partial = c10::str(path.string(), ".", getpid(), ".partial");
   const auto clean_up = c10::make_scope_exit([&] { unlink(partial.c_str()); });
   std::ofstream file(partial, std::ios::binary);
-  if (file) module.save(file, {{kManifestName, std::move(manifest)}});
+  if (file) module.save(file);
   file.close();
   if (!file || rename(partial.c_str(), path.c_str()) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
@@ -109,33 +120,29 @@ bool gives_same_but_for_tensors(const runtime::Derivation& a, const runtime::Der
 
 }  // namespace
 
-void export_file(std::span<const Method> methods, const std::filesystem::path& path) {
+c10::IValue module_of(std::span<const Method> methods) {
   if (methods.empty()) throw std::runtime_error("there is no method to export");
   const std::string owner = methods[0].model.substr(0, methods[0].model.find('.'));
   jit::Module module("__torch__.polytrace." + identifiers({&owner, 1})[0]);
   module.register_attribute("training", c10::BoolType::get(), false);
   Weights weights("self.weight_", "");
-  std::vector<Listing> listings;
-  std::set<std::pair<std::string, uint64_t>> listed;
   for (const Method& method : methods) {
     lower(method.model, [&] {
       check_weights(method);
       const size_t held = weights.tensors().size();
-      const std::string source = dispatch_source(method, {"self", "self.", ""}, weights);
+      const std::string source =
+          dispatch_source(method, {"self", "self.", ""}, manifest_of(method), weights);
       for (size_t i = held; i < weights.tensors().size(); ++i) {
         module.register_buffer(c10::str("weight_", i), weights.tensors()[i].detach());
       }
       module.define(source, std::make_shared<OperatorResolver>());
     });
-    for (const runtime::Branch& branch : method.branches) {
-      Listing listing = listing_of(method, branch);
-      if (branch.only_confirmed ||
-          listed.emplace(method.name, id_of(listing.specialization)).second) {
-        listings.push_back(std::move(listing));
-      }
-    }
   }
-  save_whole(module, encode_manifest(listings), path);
+  return module._ivalue();
+}
+
+void export_file(std::span<const Method> methods, const std::filesystem::path& path) {
+  save_whole(module_of(methods).toModule(), path);
 }
 
 c10::IValue load_export(const std::filesystem::path& path, std::optional<c10::Device> device) {
@@ -147,7 +154,11 @@ c10::IValue run_method(const c10::IValue& module, const std::string& name,
                        std::vector<c10::IValue> arguments) {
   const auto method = module.toModule().find_method(name);
   if (!method) throw std::runtime_error("the file has no method " + name);
-  return (*method)(std::move(arguments));
+  try {
+    return (*method)(std::move(arguments));
+  } catch (const jit::JITException& error) {
+    throw std::runtime_error(explore::gist_of(error));
+  }
 }
 
 bool is_tracing() { return jit::tracer::isTracing(); }
@@ -169,9 +180,10 @@ void trace_call(Method method, const runtime::Derivation& taken, std::span<const
       std::erase_if(method.branches, [&](const runtime::Branch& branch) {
         return !gives_same_but_for_tensors(*branch.derivation, taken);
       });
-      function = &function_defined_by(
-          dispatch_source(method, {"_weights: List[Tensor]", "", "_weights, "}, weights),
-          method.name);
+      function =
+          &function_defined_by(dispatch_source(method, {"_weights: List[Tensor]", "", "_weights, "},
+                                               manifest_of(method), weights),
+                               method.name);
     });
   });
 

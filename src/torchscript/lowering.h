@@ -27,9 +27,12 @@ struct Method {
 
 // These throw std::runtime_error with a message for the user.
 
+// A torch::jit::Module, which shares the model's weights.
+c10::IValue module_of(std::span<const Method> methods);
 void export_file(std::span<const Method> methods, const std::filesystem::path& path);
-// The module in an exported file.
+// The module in an exported file, or in a saved guarded trace.
 c10::IValue load_export(const std::filesystem::path& path, std::optional<c10::Device> device);
+// Without the traceback, if the file refuses the call.
 c10::IValue run_method(const c10::IValue& module, const std::string& name,
                        std::vector<c10::IValue> arguments);
 

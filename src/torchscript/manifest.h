@@ -1,4 +1,4 @@
-// What an exported file says about itself.
+// What an export or a saved guarded trace says about itself.
 #pragma once
 
 #include <filesystem>
@@ -11,7 +11,7 @@ namespace polytrace::torchscript {
 
 struct Listing {
   std::string method;
-  graph::Specialization specialization;
+  graph::Specialization specialization;       // its graph may have nothing but the inputs
   std::vector<std::vector<int64_t>> only_at;  // if its guards were contradicted
 };
 

@@ -16,7 +16,7 @@ using guards::Op;
 constexpr std::string_view kReserved =
     " and as assert break class continue def del elif else except for from global if import in is "
     "lambda not or pass raise return try while with None True False Ellipsis NoneType self torch "
-    "ops annotate aten prim inf nan CONSTANTS ";
+    "ops annotate aten prim inf nan CONSTANTS RuntimeError _result _weights ";
 
 std::string infix(std::span<const std::string> operands, const std::string& sign) {
   return "(" + joined(operands, " " + sign + " ") + ")";
@@ -35,15 +35,6 @@ std::string float_remainder(const std::string& a, const std::string& b) {
 }
 
 }  // namespace
-
-std::string joined(std::span<const std::string> parts, std::string_view separator) {
-  std::string text;
-  for (const std::string& part : parts) {
-    if (&part != parts.data()) text += separator;
-    text += part;
-  }
-  return text;
-}
 
 std::string string_literal(std::string_view text) {
   std::string literal = "\"";

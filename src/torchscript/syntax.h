@@ -6,11 +6,13 @@
 #include <string_view>
 #include <vector>
 
+#include "explore/wording.h"
 #include "guards/expr.h"
 
 namespace polytrace::torchscript {
 
-std::string joined(std::span<const std::string> parts, std::string_view separator = ", ");
+using explore::joined;
+
 std::string string_literal(std::string_view text);
 std::string spelled(guards::Number number);
 // With Python's arithmetic. `symbols` has the source of each size.

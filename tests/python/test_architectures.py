@@ -1,13 +1,18 @@
 """Current image, video and text models are replayed, and at new sizes without a new recording."""
 
+import math
 import os
+import random
 
 import diffusers
 import pytest
 import torch
 import transformers
+from torch.jit._serialization import load  # PyTorch 2.16 dropped the public name
 
-from pairs import Pair
+import models
+import polytrace
+from pairs import Pair, picture
 
 
 def flux():
@@ -98,6 +103,55 @@ def test_one_recording_serves_every_size(build):
     for size in [(6, 12), (10, 4)]:
         pair.replays(**inputs(*size), settling=0)
     assert pair.stats.recordings == 1, pair.explanation
+
+
+def unet():
+    return models.unet(), lambda height, width, batch=2: models.unet_inputs(height, width, batch)
+
+
+def autoencoder():
+    return models.autoencoder((4, 8), groups=2), picture
+
+
+def video_decoder():
+    model = diffusers.AutoencoderKLWan(
+        base_dim=4, z_dim=4, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[True]
+    )
+    return model, lambda height, width, frames=1: torch.randn(1, 4, frames, height, width)
+
+
+def video_transformer():
+    model, inputs = wan()
+    return (
+        model,
+        lambda height, width, frames=2: (
+            inputs(height, width) | {"hidden_states": torch.randn(1, 4, frames, height, width)}
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "others"),
+    [(unet, [8]), (autoencoder, [4]), (flux, []), (video_transformer, [8]), (video_decoder, [4])],
+)
+def test_an_export_from_inputs_alone_matches_eager_at_random_sizes(build, others, tmp_path):
+    """POLYTRACE_TEST_SIZES=200 takes that many sizes, with longer sides."""
+    count = int(os.environ.get("POLYTRACE_TEST_SIZES", 4))
+    model, inputs = build()
+    holes = polytrace.export(model.eval(), tmp_path / "model.pt", inputs)
+    assert all("the model rejects it" in reason for reason in holes.values()), holes
+    choose, sizes = random.Random(0), set()
+    longest, largest = (64 if holes else 256, 3000) if count > 4 else (24, 1000)
+    while len(sizes) < count:
+        size = (
+            *(choose.randint(8, longest) for _ in "hw"),
+            *(choose.randint(1, n) for n in others),
+        )
+        if math.prod(size) <= largest:
+            sizes.add(size)
+    report = polytrace.sweep(model, inputs, sizes, subject=load(tmp_path / "model.pt"))
+    report.assert_ok()
+    assert len(report.sizes) == count and not report.rejected
 
 
 @pytest.mark.parametrize("confirm", [True, False])

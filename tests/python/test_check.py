@@ -108,6 +108,16 @@ def test_an_export_is_shown_and_passes_the_check():
     assert "x.dim() == 4" in cli("check", STORED, "--shape", "x=HxW", "--range", "4-4", status=1)
 
 
+def test_a_saved_guarded_trace_is_shown(tmp_path):
+    model = Net(lambda self, x: x if x.shape[3] % 2 == 0 else -x)
+    polytrace.trace(model, picture).save(tmp_path / "whole.pt")
+    polytrace.warm(polytrace.wrap(model), picture)
+    trace(torch.nn.Sequential(Net(), model), picture()).save(tmp_path / "nested.pt")
+    for name in ("whole.pt", "nested.pt"):
+        shown = cli("show", tmp_path / name, status=0)
+        assert shown.count("x.size(3) % 2 == 0") == shown.count("x.size(3) % 2 != 0") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -132,7 +142,7 @@ def test_other_archives_are_told_apart(tmp_path):
     traced = trace(Net(), picture())
     for manifest, cause in [
         ({}, "polytrace did not export it"),
-        ({"polytrace": b"\x02"}, "needs a later polytrace"),
+        ({"polytrace": b"\x03"}, "needs a later polytrace"),
         ({"polytrace": b"\x01\x05"}, "truncated"),
     ]:
         save(traced, path, manifest)

@@ -52,7 +52,7 @@ def test_libtorch_alone_runs_the_unet_and_the_autoencoder_at_unseen_sizes(path, 
         return torch.load(tmp_path / "result")
 
     unet = models.unet()
-    polytrace.export(unet, path, models.unet_inputs, [(16, 16), (17, 17), (17, 19), (19, 17)])
+    polytrace.export(unet, path, models.unet_inputs, ranges={"batch": 2, "channels": 4})
     for size in [(12, 20), (13, 13), (9, 15)]:
         inputs = models.unet_inputs(*size)
         assert_same_values(run("forward", *inputs), unet(*inputs).sample)
@@ -97,7 +97,7 @@ BODIES = {
 @pytest.mark.parametrize("body", BODIES)
 def test_an_export_matches_eager_at_unseen_sizes(body, path):
     model = Net(BODIES[body])
-    polytrace.export(model, path, one_picture, [(8, 8), (7, 8), (8, 7)])
+    polytrace.export(model, path, one_picture)
     assert "forward" not in vars(model)
     loaded = load(path)
     for size in [(10, 14), (9, 6), (12, 5)]:
@@ -248,21 +248,21 @@ def test_what_cannot_be_exported_is_named(path):
         export(torch.mul, lambda h, w: (picture(h, w), h), [(8, 8), (9, 8)])
     with pytest.raises(TypeError, match="height, width"):
         export(Net(), sizes=[8])
-    with pytest.raises(ValueError, match="go together"):
-        export(Net(), sizes=None)
+    with pytest.raises(ValueError, match="need inputs"):
+        export(Net(), inputs=None)
     with pytest.raises(ValueError, match="not wrapped"):
         polytrace.warm(Net(), one_picture, [(8, 8)])
 
 
 def test_the_stored_export_still_opens():
     stored = ROOT / "tests/fixtures/export-format-1.pt"
-    loaded = polytrace._C.Loaded(os.fsencode(stored))
+    loaded = polytrace.load(stored)
     for x in (picture(6, 10), picture(9, 4)):
         want = halver(None, x * torch.arange(4.0).view(4, 1, 1))
         assert_matches(load(stored)(x), want)
         for _ in range(2):
-            assert_matches(loaded.run("forward", [x]), want)
-    assert loaded.replays() == 2
+            assert_matches(loaded(x), want)
+    assert loaded.replays == 2
 
 
 @pytest.mark.parametrize("nested", [False, True])

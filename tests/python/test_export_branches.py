@@ -258,10 +258,10 @@ def test_a_loaded_file_replays_its_layout_tests_and_draws(tmp_path):
         return x + torch.randn_like(x) if x.relu().is_contiguous() else -x
 
     by_export(model, [picture(4, 4)], tmp_path / "model.pt")
-    loaded, x = polytrace._C.Loaded(str(tmp_path / "model.pt")), picture(5, 6)
+    loaded, x = polytrace.load(tmp_path / "model.pt"), picture(5, 6)
     for seed in range(2):
         torch.manual_seed(seed)
         want = model(x)
         torch.manual_seed(seed)
-        assert_matches(loaded.run("forward", [x]), want)
-    assert loaded.replays() == 1
+        assert_matches(loaded(x), want)
+    assert loaded.replays == 1

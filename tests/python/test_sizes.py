@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.jit._trace import trace  # PyTorch 2.16 dropped the public name
 
 import models
+import polytrace
 from pairs import Net, Pair, picture
 
 SIZES = [(8, 8), (6, 10), (9, 4), (7, 7), (12, 5), (3, 2), (1, 1), (8, 8)]
@@ -36,14 +37,18 @@ def test_a_plain_trace_fails_at_the_odd_latent():
 
 @pytest.mark.parametrize("confirm", [True, False])
 def test_every_latent_from_8_to_23(confirm):
-    pair = Pair(models.unet(), confirm=confirm)
+    unet = polytrace.wrap(models.unet(), confirm=confirm)
     sizes = list(itertools.product(range(8, 24), repeat=2))
     random.Random(7).shuffle(sizes)
-    for size in sizes:
-        pair.replays(*models.unet_inputs(*size))
-    stats = pair.stats
+    polytrace.sweep(unet, models.unet_inputs, sizes).assert_ok()
+    stats = polytrace.stats(unet)
     assert stats.recordings == stats.graphs == 2 and stats.fallbacks == 0
     assert stats.confirmations == 254 if confirm else stats.confirmations <= 4
+
+
+def test_every_branch_of_the_unet_and_the_autoencoder():
+    polytrace.sweep(models.unet(), models.unet_inputs, ranges={"channels": 4}).assert_ok()
+    polytrace.sweep(models.vae(), picture).assert_ok()
 
 
 def test_the_autoencoder_needs_one_recording_each_way():

@@ -76,11 +76,11 @@ FileInput input_shaped(const std::string& name, const std::string& shape) {
     }
     terms.emplace_back(*factor, side);
   }
-  return {name, [terms](Size size) {
+  return {name, [terms](const Size& size) {
             std::vector<int64_t> sizes;
             sizes.reserve(terms.size());
             for (const auto& [factor, side] : terms) {
-              sizes.push_back(factor * (side == 'H' ? size.first : side == 'W' ? size.second : 1));
+              sizes.push_back(factor * (side == 'H' ? size[0] : side == 'W' ? size[1] : 1));
             }
             return sizes;
           }};
@@ -162,7 +162,9 @@ int run(std::span<const std::string> words) {
   const CheckReport report =
       torchscript::check_file(words[1], words[3], inputs_in(words.subspan(5)), sizes_in(words[4]));
   if (words[2] == "json") {
-    print_json({{"crashes", report.crashes}, {"report", report.text}});
+    Json crashes = Json::array();
+    for (const Size& size : report.crashes) crashes.push_back(size.values);
+    print_json({{"crashes", crashes}, {"report", report.text}});
   } else {
     print_lines(std::cout, report.text);
   }

@@ -1,4 +1,6 @@
 // The example UNet and autoencoder against eager, over sequences of sizes.
+#include <polytrace/sweep.h>
+
 #include "examples/autoencoder.h"
 #include "examples/unet.h"
 #include "tests/cpp/api/support.h"
@@ -8,10 +10,15 @@ namespace {
 
 class UNetSizes : public ApiTest {
  protected:
+  static auto call_at(int64_t height, int64_t width, int64_t batch, int64_t tokens) {
+    return std::tuple(at::randn({batch, example::UNetImpl::kLatentChannels, height, width}),
+                      at::randint(1000, {}),
+                      at::randn({batch, tokens, example::UNetImpl::kTextChannels}));
+  }
+  static auto inputs(int64_t height, int64_t width) { return call_at(height, width, 1, 7); }
+
   void check(int64_t height, int64_t width, int64_t batch = 1, int64_t tokens = 7) {
-    const Tensor latent = at::randn({batch, example::UNetImpl::kLatentChannels, height, width});
-    const Tensor timestep = at::randint(1000, {});
-    const Tensor text = at::randn({batch, tokens, example::UNetImpl::kTextChannels});
+    const auto [latent, timestep, text] = call_at(height, width, batch, tokens);
     const Tensor eager = unet(latent, timestep, text);
     // The first call at a size is a recording or a plain replay, and the second is optimized.
     EXPECT_TRUE(matches(fast(latent, timestep, text), eager)) << "first call";
@@ -38,11 +45,19 @@ TEST_F(UNetSizes, OddThenDivisible) {
 }
 
 TEST_F(UNetSizes, EveryLatentFrom8To23) {
+  std::vector<Size> sizes;
   for (int64_t height = 8; height <= 23; ++height) {
-    for (int64_t width = 8; width <= 23; ++width) check(height, width);
+    for (int64_t width = 8; width <= 23; ++width) sizes.emplace_back(height, width);
   }
+  sweep(fast, inputs, sizes).assert_ok();
   // Both sides divisible, the height alone, and not the height. The last two share a graph.
   EXPECT_TRUE(counted(fast, {.replays = 2 * 256 - 2, .recordings = 2}));
+  EXPECT_EQ(fast.stats().graphs, 2);
+}
+
+TEST_F(UNetSizes, EveryBranchOverFourAxes) {
+  const Ranges ranges{{"height", 8, 256}, {"width", 8, 256}, {"batch", 1, 8}, {"tokens", 1, 308}};
+  sweep(fast, call_at, ranges).assert_ok();
   EXPECT_EQ(fast.stats().graphs, 2);
 }
 

@@ -1,4 +1,4 @@
-// warm, export_model, load and check.
+// warm, export_model, trace_model, load and check.
 #include <polytrace/torchscript.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <unistd.h>
@@ -32,10 +32,10 @@ class TorchScript : public ApiTest {
 
 TEST_F(TorchScript, AnExportServesUnseenSizesWithAndWithoutPolytrace) {
   example::UNet unet;
-  export_model(wrap(unet), path, unet_call, {{16, 16}, {15, 17}});
+  export_model(wrap(unet), path, unet_call);
   torch::jit::Module stock = torch::jit::load(path);
   const Loaded loaded = load(path, {.strict = true});
-  for (const auto& [height, width] : {Size{12, 20}, Size{13, 11}}) {
+  for (const auto& [height, width] : {std::pair{12, 20}, {13, 11}}) {
     const auto [latent, timestep, text] = unet_call(height, width);
     const Tensor eager = unet(latent, timestep, text);
     const auto is_close = [&](const c10::IValue& got) {
@@ -46,6 +46,20 @@ TEST_F(TorchScript, AnExportServesUnseenSizesWithAndWithoutPolytrace) {
     EXPECT_TRUE(is_close(loaded(latent, timestep, text)));
   }
   EXPECT_EQ(loaded.stats().replays, 2) << loaded.explain();
+  sweep(unet, unet_call, {}, loaded).assert_ok();
+}
+
+TEST_F(TorchScript, ATraceHasEachBranchAndSavesItsGuards) {
+  Probe probe;
+  const auto model = [&](const Tensor& x) { return x.sym_size(3) > 100 ? -probe(x) : probe(x); };
+  const torch::jit::Module traced = trace_model(model, one_image);
+  sweep(model, one_image, {}, traced).assert_ok();
+  EXPECT_THAT(check(model, one_image).wrong, ::testing::Contains(Size(8, 101)));
+
+  trace_model(model, one_image, {{8, 8}}).save(path);
+  EXPECT_THAT([&] { load(path)(image(8, 101)); },
+              ::testing::ThrowsMessage<std::runtime_error>(::testing::AllOf(
+                  HasSubstr("needs input0.size(3) <= 100"), Not(HasSubstr("\n")))));
 }
 
 TEST_F(TorchScript, AnAutoencoderKeepsBothMethodsInOneFile) {

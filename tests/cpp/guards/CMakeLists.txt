@@ -1,4 +1,4 @@
 polytrace_test(
   guards_test
-  SOURCES expr_test.cpp guard_set_test.cpp print_test.cpp
-  LIBRARIES polytrace_guards)
+  SOURCES explore_test.cpp expr_test.cpp guard_set_test.cpp print_test.cpp
+  LIBRARIES polytrace_explore polytrace_guards)

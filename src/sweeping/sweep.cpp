@@ -1,0 +1,197 @@
+#include "sweeping/sweep.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/allclose.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <set>
+
+#include "explore/progress.h"
+#include "explore/wording.h"
+#include "trace/interception.h"
+
+namespace polytrace::sweeping {
+namespace {
+
+using explore::gist_of;
+
+// A first call is often made otherwise than the rest.
+constexpr int kLeastCalls = 2;
+constexpr int kMostCallsForAReplay = 6;
+
+// Wrapped models stand aside inside a watch, and an abandoned one changes nothing else.
+Tensors run_eagerly(const Run& run, const Tensors& inputs) {
+  struct Idle final : trace::Interceptor {
+    void on_operation(const c10::OperatorHandle& op, torch::jit::Stack& stack) override {
+      op.callBoxed(stack);
+    }
+    void on_hidden_read() override {}
+  } idle;
+  const trace::Interception interception(idle);
+  trace::Interception::abandon();
+  return run_afresh(run, inputs);
+}
+
+// Empty if there is none beyond rounding.
+std::string difference(const Tensors& got, const Tensors& wanted) {
+  if (got.size() != wanted.size()) {
+    return c10::str("it returns ", got.size(), " tensors, not ", wanted.size());
+  }
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (got[i].sizes() != wanted[i].sizes() || got[i].dtype() != wanted[i].dtype()) {
+      return c10::str("result ", i, " is ", got[i].dtype(), got[i].sizes(), ", not ",
+                      wanted[i].dtype(), wanted[i].sizes());
+    }
+    double relative = 0;
+    double typical = 0;  // neither the largest value, which may be a mask's fill, nor ReLU's zero
+    if (wanted[i].is_floating_point() || wanted[i].is_complex()) {
+      const at::Tensor magnitudes = wanted[i].abs().nan_to_num(0, 0, 0);
+      const at::Tensor others = magnitudes.masked_select(magnitudes.gt(0));
+      if (others.numel() != 0) typical = others.median().item<double>();
+      relative = wanted[i].element_size() < 4 ? 1e-2 : 1e-4;
+    }
+    if (!at::allclose(got[i].to(wanted[i].device()), wanted[i], relative, relative * typical,
+                      /*equal_nan=*/true)) {
+      return c10::str("result ", i, " has other values than the model's");
+    }
+  }
+  return {};
+}
+
+std::string heading(const std::string& subject, const Itinerary& itinerary,
+                    const CheckReport& report) {
+  const std::vector<std::string>& axes = itinerary.axes;
+  std::string text =
+      c10::str(subject, " crashes (X) at ", report.crashes.size(), " and is wrong (!) at ",
+               report.wrong.size(), " of ", report.sizes.size(), " sizes");
+  if (!report.not_replayed.empty())
+    text += c10::str(", and is not replayed (?) at ", report.not_replayed.size());
+  if (axes.size() == 1) text += ". " + axes[0] + " goes across";
+  if (axes.size() > 1) text += ". " + axes[0] + " goes down and " + axes[1] + " across";
+  if (axes.size() > 2)
+    text += ", and a cell shows the worst over " + explore::joined(std::span(axes).subspan(2));
+  return text + ".\n\n";
+}
+
+}  // namespace
+
+Itinerary Itinerary::of(std::span<const Size> sizes, const Ranges& ranges) {
+  if (sizes.empty()) throw std::invalid_argument("sizes is empty");
+  Itinerary itinerary;
+  for (size_t axis = 0; axis < sizes[0].values.size(); ++axis)
+    itinerary.axes.push_back(axis < ranges.size() ? ranges[axis].name : c10::str("axis ", axis));
+  std::set<Size> seen;
+  for (const Size& size : sizes) {
+    if (size.values.size() != itinerary.axes.size())
+      throw std::invalid_argument(
+          c10::str("the sizes ", sizes[0], " and ", size, " differ in length"));
+    if (seen.insert(size).second) itinerary.sizes.push_back(size);
+  }
+  return itinerary;
+}
+
+Tensors run_afresh(const Run& run, const Tensors& inputs) {
+  std::vector<std::pair<at::Generator, at::Tensor>> states;
+  const auto keep_state = [&](c10::Device device) {
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    states.emplace_back(generator, generator.get_state());
+  };
+  keep_state(at::kCPU);
+  Tensors copies;
+  for (const at::Tensor& input : inputs) {
+    if (!input.is_cpu()) keep_state(input.device());
+    const size_t first =
+        std::ranges::find_if(inputs,
+                             [&](const at::Tensor& other) { return other.is_same(input); }) -
+        inputs.begin();
+    copies.push_back(first < copies.size() ? copies[first] : input.clone());
+  }
+  const auto restore = c10::make_scope_exit([&] {
+    for (auto& [generator, state] : states) generator.set_state(state);
+  });
+  return run(copies);
+}
+
+Trial compare(const std::function<Example()>& make_example,
+              const std::function<bool(int)>& goes_on) {
+  Example example;
+  Tensors wanted;
+  try {
+    example = make_example();
+    if (example.model) wanted = run_eagerly(example.model, example.inputs);
+  } catch (const std::exception& error) {
+    return {Verdict::ModelFails, gist_of(error)};
+  }
+  for (int calls = 0; calls == 0 || goes_on(calls); ++calls) {
+    Tensors got;
+    try {
+      got = run_afresh(example.subject, example.inputs);
+    } catch (const std::exception& error) {
+      return {Verdict::Crashes, gist_of(error)};
+    }
+    std::string detail = example.model ? difference(got, wanted) : "";
+    if (!detail.empty()) return {Verdict::Wrong, std::move(detail)};
+  }
+  return {};
+}
+
+CheckReport report_of(const std::string& subject, const Itinerary& itinerary,
+                      std::span<const Trial> trials,
+                      const std::function<std::string(const Size&)>& cause) {
+  CheckReport report{.sizes = itinerary.sizes};
+  std::vector<Size> working;
+  std::vector<Size> failing;
+  std::map<Size, char> marks;
+  std::string firsts;
+  for (size_t i = 0; i < trials.size(); ++i) {
+    const Size& size = itinerary.sizes[i];
+    const Trial& trial = trials[i];
+    marks[size] = static_cast<char>(trial.verdict);
+    const auto note = [&](Verdict verdict, std::vector<Size>& sizes, const char* wording) {
+      if (trial.verdict != verdict) return;
+      sizes.push_back(size);
+      if (sizes.size() > 1) return;
+      firsts += c10::str("\nAt ", size, " ", wording, ": ", trial.detail, "\n");
+      if (cause && trial.fails()) firsts += "  " + cause(size) + "\n";
+    };
+    note(Verdict::Crashes, report.crashes, "it crashes");
+    note(Verdict::Wrong, report.wrong, "it is wrong");
+    note(Verdict::NotReplayed, report.not_replayed, "it is not replayed");
+    note(Verdict::ModelFails, report.rejected, "the model itself fails (-)");
+    if (trial.verdict == Verdict::Fine) working.push_back(size);
+    if (trial.fails()) failing.push_back(size);
+  }
+  report.text = heading(subject, itinerary, report) + explore::draw_grid(marks, "X!?.-");
+  if (const auto condition = explore::find_condition(working, failing, itinerary.axes))
+    report.text += "\nIt works where " + *condition + "\n";
+  report.text += firsts;
+  for (const Hole& hole : itinerary.left_out)
+    report.text += c10::str("\nLeft out at ", hole.size, ": ", hole.reason, "\n");
+  return report;
+}
+
+CheckReport sweep(const Subject& subject, const Itinerary& itinerary) {
+  const c10::NoGradGuard no_grad;
+  explore::Progress progress("Sweeping", itinerary.sizes.size());
+  std::vector<Trial> trials;
+  for (const Size& size : itinerary.sizes) {
+    const int64_t before = subject.replays ? subject.replays() : 0;
+    const auto lacks_replay = [&] { return subject.replays && subject.replays() == before; };
+    Trial trial = compare(
+        [&] { return subject.example_at(size); },
+        [&](int calls) { return calls < (lacks_replay() ? kMostCallsForAReplay : kLeastCalls); });
+    if (trial.verdict == Verdict::Fine && lacks_replay())
+      trial = {Verdict::NotReplayed, subject.fallback()};
+    trials.push_back(std::move(trial));
+    progress.advance();
+  }
+  CheckReport report = report_of(subject.name, itinerary, trials, {});
+  if (report.rejected.size() == trials.size())
+    throw std::runtime_error("the model itself fails at every size: " + trials[0].detail);
+  return report;
+}
+
+}  // namespace polytrace::sweeping
