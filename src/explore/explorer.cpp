@@ -150,18 +150,21 @@ bool Explorer::finds_branch_in(const Region& region, const Size& size, size_t at
     return found && yields_branch(*found);
   };
 
-  // The size may fail on a later guard than the one that sets the region apart.
+  // The size may fail on a later guard than the one that sets the region apart, or be too small.
   Region others;
+  Region no_smaller;
   AxisSet deciding = 0;
   if (has_branches()) {
     const Branch& nearest = nearest_to(size);
+    for (size_t axis = 0; axis < axes.size(); ++axis)
+      no_smaller.push_back(le(nearest.example[axis], space_.symbol_of(axis)));
     if (const Guard* broken = first_broken(nearest, size)) {
       others = conditions_of({broken + 1, std::to_address(nearest.guards.end())});
       deciding = space_.axes_of(broken->condition);
     }
   }
   if (!next_in(others)) others.clear();
-  if (finds_in(others)) return true;
+  if (finds_in(others) || finds_in(others + no_smaller)) return true;
 
   const auto multiple = [&](size_t axis, int64_t factor) {
     return eq(mod(space_.symbol_of(axis), factor), 0);
@@ -254,7 +257,7 @@ Region Explorer::only(const Size& size, AxisSet axes) const {
   return region;
 }
 
-std::vector<Hole> Explorer::holes() const {
+std::vector<Hole> Explorer::holes() {
   std::vector<Hole> holes = space_.holes();
   std::set<std::pair<Hole::Kind, std::string>> told;
   for (const auto& [hole, region, guard] : gaps_) {
@@ -262,6 +265,15 @@ std::vector<Hole> Explorer::holes() const {
     holes.push_back(hole);
     if (!guard.empty()) holes.back().reason += "; likewise at others that break the guard " + guard;
   }
+  // An operation may reject what its guards admit, as pooling does an input smaller than its
+  // window.
+  const auto stray = std::ranges::find_if(outcomes_, [&](const auto& ran) {
+    return ran.second.hole && std::ranges::none_of(gaps_, [&](const Gap& gap) {
+             return contains(gap.region, ran.first);
+           });
+  });
+  if (stray != outcomes_.end() && !(limit_ && limit_->size == stray->first))
+    holes.push_back({stray->first, stray->second.reason, *stray->second.hole});
   if (limit_) holes.push_back(*limit_);
   std::vector<std::string> sampled;
   Size corner;

@@ -28,7 +28,7 @@ class Explorer {
 
   bool has_branches() const { return !branches_.empty(); }
   // What has no guards, and why.
-  std::vector<Hole> holes() const;
+  std::vector<Hole> holes();
   // Two of each branch, one of each hole, and both sides of each boundary. The first that ran comes
   // first.
   std::vector<Size> telling_sizes();

@@ -84,16 +84,16 @@ class Examiner {
   Trial examine(const Size& size) {
     const c10::NoGradGuard no_grad;
     torch::jit::setGraphExecutorOptimize(false);
-    if (!trace_) take_trace();
+    if (!std::exchange(has_begun_, true)) take_trace();
     Example example;
     const auto make_example = [&] {
       example = checked_.example_at(size);
-      example.subject = trace_;
+      if (example.model) example.subject = trace_;
       return example;
     };
     Trial trial = sweeping::compare(make_example, [](int /*calls*/) { return false; });
     if (trial.verdict == Verdict::Crashes && !std::exchange(has_crashed_, true))
-      trial.detail = diagnose([&] { run_afresh(trace_, example.inputs); });
+      trial.detail = diagnose([&] { run_afresh(example.subject, example.inputs); });
     return trial;
   }
 
@@ -103,12 +103,13 @@ class Examiner {
     if (!std::ranges::all_of(example.inputs, &at::Tensor::is_cpu)) {
       throw std::invalid_argument("check runs on the CPU, since a forked process has no GPU");
     }
-    trace_ = example.model ? plain_trace(example) : example.subject;
+    if (example.model) trace_ = plain_trace(example);
   }
 
   const Checked& checked_;
   Size origin_;
   sweeping::Run trace_;
+  bool has_begun_ = false;
   bool has_crashed_ = false;
 };
 

@@ -131,7 +131,8 @@ def needs_a_least_side(x):
 def needs_a_remainder(x):
     if x.size(2) % 4 == 0:
         return x + 1
-    assert x.size(2) % 8 == 5
+    if x.size(2) % 8 != 5:
+        raise ValueError("another remainder")
     return -x
 
 
@@ -151,7 +152,7 @@ def test_sizes_that_the_model_rejects_are_reported_and_hide_no_others(
     assert holes and all(reason.startswith("the model rejects it") for reason in holes.values())
     assert polytrace.sweep(model, picture, [*holes, served[0]]).rejected == list(holes)
     assert_serves(path, model, picture, served)
-    with pytest.raises(torch.jit.Error, match="no specialization"):
+    with pytest.raises((torch.jit.Error, RuntimeError), match="no specialization|too small"):
         load(path)(picture(*rejected))
 
 
