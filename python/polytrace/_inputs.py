@@ -111,7 +111,8 @@ def _values_in(name: str, given: Any) -> range | set[int]:
     is_pair = isinstance(given, tuple | list)
     if not all(map(_is_integer, items)) or (is_pair and len(items) != 2):
         raise TypeError(
-            f"the range of {name} must be (first, last), a range, a set or one integer, not {given!r}"
+            f"the range of {name} must be (first, last), a range, a set or one integer, "
+            f"not {given!r}"
         )
     return range(items[0], items[1] + 1) if is_pair else set(map(operator.index, items))
 

@@ -157,7 +157,7 @@ def check(
 ) -> CheckReport:
     """A `sweep` of the plain `torch.jit.trace` taken at the first size, in forked processes.
 
-    A model that is TorchScript already needs `sizes`. It is run as it is, which finds crashes alone.
+    TorchScript needs `sizes`. It is run as it is, which finds crashes alone.
     """
     given = Inputs(inputs, sizes, ranges)
     if not is_script(model):

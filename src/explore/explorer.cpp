@@ -65,8 +65,8 @@ const Outcome& Explorer::run(const Size& size) {
 
 bool Explorer::yields_branch(const Size& size) {
   const Outcome& outcome = run(size);
-  if (!outcome.hole) add_branch(size, outcome);
-  return !outcome.hole;
+  if (!outcome.is_hole) add_branch(size, outcome);
+  return !outcome.is_hole;
 }
 
 void Explorer::add_branch(const Size& size, const Outcome& outcome) {
@@ -101,7 +101,7 @@ void Explorer::find_first_branch() {
   const Size example = example_in(axes);
   if (yields_branch(example)) return;
   const Outcome& first = run(example);
-  const size_t last_run = 1 + attempts_after(*first.hole);
+  const size_t last_run = 1 + attempts_after(first.kind);
   for (int64_t side = 1; side <= 512 && outcomes_.size() < last_run; ++side) {
     if (side > kLongAxis && side % 8 != 0 && side % 14 != 0) continue;
     Size size = example;
@@ -113,8 +113,8 @@ void Explorer::find_first_branch() {
     }
     if (yields_branch(size)) return;
   }
-  if (finds_branch_in({}, example, attempts_after(*first.hole) / 2)) return;
-  gaps_.push_back({{example, first.reason, *first.hole}, {}});
+  if (finds_branch_in({}, example, attempts_after(first.kind) / 2)) return;
+  gaps_.push_back({{example, first.reason, first.kind}, {}});
 }
 
 void Explorer::examine_gap(const Size& size) {
@@ -129,9 +129,9 @@ void Explorer::examine_gap(const Size& size) {
     }
   }
   if (!contains(region, size)) region = only(size);
-  if (finds_branch_in(region, size, attempts_after(*outcome.hole))) return;
+  if (finds_branch_in(region, size, attempts_after(outcome.kind))) return;
   const Guard* broken = first_broken(nearest_to(size), size);
-  gaps_.push_back({{size, outcome.reason, *outcome.hole},
+  gaps_.push_back({{size, outcome.reason, outcome.kind},
                    std::move(region),
                    broken == nullptr ? "" : to_string(*broken, names_)});
 }
@@ -268,12 +268,12 @@ std::vector<Hole> Explorer::holes() {
   // An operation may reject what its guards admit, as pooling does an input smaller than its
   // window.
   const auto stray = std::ranges::find_if(outcomes_, [&](const auto& ran) {
-    return ran.second.hole && std::ranges::none_of(gaps_, [&](const Gap& gap) {
+    return ran.second.is_hole && std::ranges::none_of(gaps_, [&](const Gap& gap) {
              return contains(gap.region, ran.first);
            });
   });
   if (stray != outcomes_.end() && !(limit_ && limit_->size == stray->first))
-    holes.push_back({stray->first, stray->second.reason, *stray->second.hole});
+    holes.push_back({stray->first, stray->second.reason, stray->second.kind});
   if (limit_) holes.push_back(*limit_);
   std::vector<std::string> sampled;
   Size corner;

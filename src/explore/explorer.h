@@ -12,8 +12,13 @@ inline constexpr size_t kMostRuns = 512;
 
 // What came of running the model at one size.
 struct Outcome {
-  std::optional<Hole::Kind> hole;  // unless it has guards
-  std::string reason;              // for a hole
+  static Outcome hole(Hole::Kind kind, std::string reason) {
+    return {true, kind, std::move(reason)};
+  }
+
+  bool is_hole = false;
+  Hole::Kind kind = Hole::Kind::FellBack;  // of a hole
+  std::string reason;                      // of a hole
   std::vector<guards::Guard> guards;
   std::vector<int64_t> sizes;  // of its tensors
   std::vector<std::string> symbol_names;

@@ -60,7 +60,7 @@ std::vector<size_t> symbols_in(const Expr& expr) {
   return {symbols.begin(), symbols.end()};
 }
 
-Space::Space(Ranges ranges, Prober prober) : prober_(std::move(prober)) {
+Space::Space(const Ranges& ranges, Prober prober) : prober_(std::move(prober)) {
   check_ranges(ranges);
   for (const int64_t least : kLeastBases) {
     const Size base = base_from(ranges, least);

@@ -36,7 +36,7 @@ using Prober = std::function<Probe(const Size&)>;
 class Space {
  public:
   // Throws std::invalid_argument for bad ranges, and what `prober` does if it fails everywhere.
-  Space(Ranges ranges, Prober prober);
+  Space(const Ranges& ranges, Prober prober);
 
   // Without the values at which `inputs` raises, which `holes` names.
   const Ranges& axes() const { return axes_; }

@@ -75,7 +75,8 @@ class Expedition {
         for_one_file_(for_one_file),
         space_(ranges, [&](const Size& size) { return probe_of(model.call_at(size)); }) {
     if (for_one_file) require_one_form();
-    explorer_.emplace(space_, [this](const Size& size) { return run(size); }, model.name);
+    explorer_ = std::make_unique<explore::Explorer>(
+        space_, [this](const Size& size) { return run(size); }, model.name);
   }
 
   explore::Explorer& explorer() { return *explorer_; }
@@ -103,26 +104,27 @@ class Expedition {
   Outcome run(const Size& size) {
     const bool without_data = is_huge(size);
     WatchResult found;
-    std::optional<Outcome> failure;
+    Outcome failure;
     try {
       found = without_data ? forecast_.watch_without_data(model_, size, space_.symbols_at(size))
                            : watch_at(model_, size);
-      if (found.refusal) failure = {Hole::Kind::FellBack, found.refusal->text()};
+      if (found.refusal) failure = Outcome::hole(Hole::Kind::FellBack, found.refusal->text());
     } catch (const FallbackError& error) {
-      failure = {Hole::Kind::FellBack, error.what()};
+      failure = Outcome::hole(Hole::Kind::FellBack, error.what());
     } catch (const std::exception& error) {
       if (!first_error_) first_error_ = std::current_exception();
-      failure = {Hole::Kind::Rejected, explore::gist_of(error)};
+      failure = Outcome::hole(Hole::Kind::Rejected, explore::gist_of(error));
     }
-    if (failure && without_data) {
-      return {Hole::Kind::Unexplored,
-              "it is too large to run, and could not be explored without data: " + failure->reason};
+    if (failure.is_hole && without_data) {
+      return Outcome::hole(
+          Hole::Kind::Unexplored,
+          "it is too large to run, and could not be explored without data: " + failure.reason);
     }
-    if (failure && failure->hole == Hole::Kind::Rejected)
-      return {failure->hole, "the model rejects it: " + failure->reason};
+    if (failure.kind == Hole::Kind::Rejected)
+      return Outcome::hole(failure.kind, "the model rejects it: " + failure.reason);
     has_run_ = true;
-    if (failure && for_one_file_) refuse_file(model_, size, failure->reason);
-    return failure ? *failure : outcome_of(found, size, without_data);
+    if (failure.is_hole && for_one_file_) refuse_file(model_, size, failure.reason);
+    return failure.is_hole ? failure : outcome_of(found, size, without_data);
   }
 
   Outcome outcome_of(const WatchResult& found, const Size& size, bool was_without_data) {
@@ -143,7 +145,7 @@ class Expedition {
   std::shared_ptr<runtime::BranchSet> first_;
   std::exception_ptr first_error_;
   bool has_run_ = false;
-  std::optional<explore::Explorer> explorer_;
+  std::unique_ptr<explore::Explorer> explorer_;
 };
 
 }  // namespace

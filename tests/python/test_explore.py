@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import models
 import polytrace
-from pairs import Net, assert_matches, picture
+from pairs import Net, picture
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_sizes_that_the_model_rejects_are_reported_and_hide_no_others(
     assert holes and all(reason.startswith("the model rejects it") for reason in holes.values())
     assert polytrace.sweep(model, picture, [*holes, served[0]]).rejected == list(holes)
     assert_serves(path, model, picture, served)
-    with pytest.raises((torch.jit.Error, RuntimeError), match="no specialization|too small"):
+    with pytest.raises((torch.jit.Error, RuntimeError), match=r"no specialization|too small"):
         load(path)(picture(*rejected))
 
 
@@ -298,7 +298,7 @@ def test_an_interrupt_is_not_taken_for_a_rejected_size():
 
 
 def test_progress_is_shown_on_a_terminal():
-    source = "import polytrace, torch; polytrace.warm(polytrace.wrap(torch.relu), lambda n: torch.ones(n))"
+    source = "import polytrace, torch; polytrace.sweep(torch.relu, lambda n: torch.ones(n))"
     terminal, errors = pty.openpty()
     subprocess.run([sys.executable, "-c", source], stderr=errors, check=True)
     shown = os.read(terminal, 4096)
