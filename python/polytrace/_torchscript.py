@@ -56,7 +56,7 @@ def trace(
     from torch.jit._recursive import wrap_cpp_module
 
     with _warmed(model, Inputs(inputs, sizes, ranges)) as (methods, _):
-        module = wrap_cpp_module(_C.module_of(methods))  # type: ignore[no-untyped-call]
+        module = wrap_cpp_module(_C.module_of(methods))
     for name, _ in methods:
         vars(module)[name] = _BrieflyRefusing(module._c._get_method(name))
     return module
