@@ -254,8 +254,9 @@ def test_what_cannot_be_exported_is_named(path):
         polytrace.warm(Net(), one_picture, [(8, 8)])
 
 
-def test_the_stored_export_still_opens():
-    stored = ROOT / "tests/fixtures/export-format-1.pt"
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_export_still_opens(version):
+    stored = ROOT / f"tests/fixtures/export-format-{version}.pt"
     loaded = polytrace.load(stored)
     for x in (picture(6, 10), picture(9, 4)):
         want = halver(None, x * torch.arange(4.0).view(4, 1, 1))
