@@ -15,6 +15,7 @@ python_add_library(
   extension/module.cpp
   extension/objects.cpp
   extension/orphans.cpp
+  extension/place.cpp
   extension/policy.cpp
   extension/python_call.cpp
   extension/regions.cpp

@@ -90,7 +90,7 @@ def abridged(explanation: str) -> str:
 
     def shorten(guards: re.Match[str]) -> str:
         rest = len(guards[2].splitlines())
-        return f"{guards[1]}    ... and {rest} more, which polytrace.explain(model) lists\n"
+        return f"{guards[1]}    ... and {rest} more, which explain(model, full=True) lists\n"
 
     explanation = re.sub(r" +rewrites: .*\n", "", explanation)
     return re.sub(r"(?m)((?:^ +guard .*\n){2})((?:^ +guard .*\n){2,})", shorten, explanation)
@@ -124,7 +124,7 @@ def compare(
     )
     for label, size in zip(labels, sizes, strict=True):
         print(row(label, plain, wrapped, trace, inputs_at(*size)), flush=True)
-    print(f"\n{abridged(polytrace.explain(wrapped.model))}", end="")
+    print(f"\n{abridged(polytrace.explain(wrapped.model, full=True))}", end="")
 
 
 def try_workaround(unet: Call) -> None:

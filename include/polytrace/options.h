@@ -37,8 +37,10 @@ struct Options {
 };
 
 struct ExplainOptions {
-  // Also print the operations that a replay runs.
+  // As `full`, with the operations that a replay runs.
   bool plans = false;
+  // Print every cause, and each specialization with its guards.
+  bool full = false;
 };
 
 // Each call counts as exactly one of the first four.

@@ -117,7 +117,15 @@ bool is_at_a_return([[maybe_unused]] PyFrameObject* frame) {
 
 std::string format_line(PyCodeObject* code, int line) {
   const std::string_view path = text_of(code->co_filename);
-  return std::string(path.substr(path.rfind('/') + 1)) + ":" + std::to_string(line);
+  size_t start = 0;
+  PyObject* const folders = PySys_GetObject("path");
+  for (Py_ssize_t i = 0; folders != nullptr && PyList_Check(folders) && i < Py_SIZE(folders); ++i) {
+    std::string_view folder = text_of(PyList_GET_ITEM(folders, i));
+    if (folder.ends_with('/')) folder.remove_suffix(1);
+    if (!folder.empty() && path.starts_with(folder) && path.substr(folder.size()).starts_with('/'))
+      start = std::max(start, folder.size() + 1);
+  }
+  return std::string(path.substr(start)) + ":" + std::to_string(line);
 }
 
 int line_using(PyCodeObject* code, PyObject* name, bool or_reads) {

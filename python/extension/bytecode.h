@@ -27,7 +27,7 @@ struct CodeNames {
 // profile hook of an exception as if None had been returned.
 bool is_at_a_return(PyFrameObject* frame);
 
-// "file.py:12"
+// "package/file.py:12", from the nearest folder of `sys.path`. The whole path if it is in none.
 std::string format_line(PyCodeObject* code, int line);
 
 // The line on which `code` assigns to `name`, or with `or_reads` merely uses it. 0 if none does.

@@ -28,11 +28,11 @@ Engine::Engine(py::object target, std::string name, std::string source,
   all_engines().push_back(this);
 }
 
-Engine::Engine(py::object target, std::string name, std::vector<std::string> parameters,
-               runtime::Function& whole)
+Engine::Engine(py::object target, std::string name, std::string source,
+               std::vector<std::string> parameters, runtime::Function& whole)
     : target(std::move(target)),
       parameters(std::move(parameters)),
-      function(std::move(name), whole),
+      function(std::move(name), std::move(source), whole),
       region(PyMethod_GET_SELF(this->target.ptr())) {
   all_engines().push_back(this);
 }

@@ -18,8 +18,8 @@ class Engine {
   Engine(py::object target, std::string name, std::string source,
          std::vector<std::string> parameters, Options options);
   // For a region of `whole`. The target is a method of the region's module.
-  Engine(py::object target, std::string name, std::vector<std::string> parameters,
-         runtime::Function& whole);
+  Engine(py::object target, std::string name, std::string source,
+         std::vector<std::string> parameters, runtime::Function& whole);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;

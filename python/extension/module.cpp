@@ -84,9 +84,9 @@ PYBIND11_MODULE(_C, module) {
                std::ranges::copy(engine.regions->graph_hashes(), std::back_inserter(hashes));
              return hashes;
            })
-      .def("explain", [](Engine& engine, bool plans) {
-        return engine.function.explain(plans) +
-               (engine.regions ? engine.regions->explain(plans) : "");
+      .def("explain", [](Engine& engine, bool plans, bool full) {
+        return engine.function.explain(plans, full) +
+               (engine.regions && (plans || full) ? engine.regions->explain(plans) : "");
       });
   bind_torchscript(module);
   bind_weights(module);

@@ -1,5 +1,8 @@
 #include "python_call.h"
 
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "api/warming.h"
@@ -73,7 +76,7 @@ class PythonCall final : public runtime::Call {
 
   std::string locate() override {
     const py::gil_scoped_acquire gil;
-    return model_line();
+    return is_in_watched_run_ ? findings_.places.emplace_back(current_place()).line : model_line();
   }
 
   bool may_hold(const at::Tensor& tensor) override {
@@ -112,7 +115,13 @@ class PythonCall final : public runtime::Call {
 
   const runtime::Signature& identify() override {
     snapshot_ = engine_.find_snapshot(&change_);
-    return read_arguments().signature();
+    try {
+      return read_arguments().signature();
+    } catch (Refused& refused) {
+      if (const std::string line = calling_line(); !line.empty())
+        refused.refusal.trail = "called at " + line;
+      throw;
+    }
   }
 
   const runtime::Signature& prepare_to_watch() override {
@@ -166,6 +175,8 @@ class PythonCall final : public runtime::Call {
   void run_watched(std::span<const at::Tensor> /*stand_ins*/) override {
     // The model may free them, or swap them, which needs a tensor that no one else holds.
     arguments_->weights().clear();
+    is_in_watched_run_ = true;
+    const auto leave = c10::make_scope_exit([&] { is_in_watched_run_ = false; });
     try {
       const Detours detours(*snapshot_, notes_, Detours::Pass::Watched);
       const Watch watch(*snapshot_, findings_);
@@ -188,12 +199,12 @@ class PythonCall final : public runtime::Call {
           refusal->reason == Reason::ChangesState && snapshot_->checks.has_been_filled_in();
       engine_.give_up(snapshot_);
     }
-    if (refusal) throw Refused(*refusal);
+    if (refusal) throw Refused(with_trail(*refusal));
     arguments_->weights() = snapshot_->slots.tensors();
     if (default_device() != default_device_)
       throw Refused(Reason::ChangesState, "the default device");
     snapshot_->catch_up_with_memos();
-    if (snapshot_->refusal()) throw Refused(*snapshot_->refusal());
+    if (snapshot_->refusal()) throw Refused(with_trail(*snapshot_->refusal()));
     arguments_->check_apart_from(*snapshot_);
   }
 
@@ -239,6 +250,24 @@ class PythonCall final : public runtime::Call {
   }
 
  private:
+  trace::Refusal with_trail(trace::Refusal refusal) const {
+    // The line to mend is the caller's.
+    if (refusal.reason == Reason::NeedsGradients) {
+      refusal.source = calling_line();
+      return refusal;
+    }
+    PyObject* module = engine_.region;
+    const auto place = std::ranges::find(findings_.places, refusal.source, &Place::line);
+    if (place != findings_.places.end()) {
+      refusal.trail = place->callers;
+      if (place->module) module = place->module.ptr();
+    }
+    const std::string submodule =
+        describe_submodule(regions_ != nullptr ? regions_->module() : nullptr, module);
+    if (!submodule.empty()) refusal.trail += (refusal.trail.empty() ? "in " : ", in ") + submodule;
+    return refusal;
+  }
+
   runtime::Outcome repeat(std::span<const at::Tensor> stand_ins, const SignalRelay& relay) {
     const py::object call = arguments_->rebuild(stand_ins);
     const Arguments arguments(call, snapshot_.get());
@@ -308,6 +337,7 @@ class PythonCall final : public runtime::Call {
   uint64_t moves_at_start_ = 0;
   std::string default_device_;
   bool is_watching_ = false;
+  bool is_in_watched_run_ = false;
   bool handler_ran_ = false;  // in any pass without data
 };
 

@@ -1,12 +1,11 @@
 #include "regions.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
+#include "bytecode.h"
 #include "engine.h"
 #include "python_call.h"
 #include "torch_objects.h"
@@ -19,7 +18,6 @@ struct Regions::Suspension::Scope {
   Regions& regions;
   PyObject* within;
   runtime::Regions outcome = runtime::Regions::None;
-  Clock::duration in_plans{};
 };
 
 namespace {
@@ -30,6 +28,7 @@ constexpr int64_t kElementsWorthAReplay = int64_t{1} << 15;
 constexpr int kFallbacksBeforeRest = 4;
 constexpr int kCallsAtRest = 31;
 constexpr int kMostIdleCalls = 64;
+constexpr int kCallsBetweenSearches = 32;
 constexpr size_t kMostNamesShown = 3;
 
 vectorcallfunc plain_function_call = nullptr;
@@ -80,8 +79,7 @@ int64_t elements_in(std::span<PyObject* const> arguments) {
   return count;
 }
 
-std::vector<std::string> parameters_of(PyObject* method) {
-  auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(method));
+std::vector<std::string> parameters_of(PyCodeObject* code) {
   const py::tuple names = checked(PyCode_GetVarnames(code));
   std::vector<std::string> parameters;
   for (int i = 1; i < code->co_argcount; ++i) parameters.emplace_back(text_of(names[i].ptr()));
@@ -117,6 +115,8 @@ PyObject* Regions::on_call(PyObject* function, PyObject* const* arguments, size_
 
   if (region->rest > 0) {
     --region->rest;
+    const py::object engine = region->engine;
+    const runtime::Report::Stopwatch stopwatch(engine.cast<Engine&>().function.report());
     return pass_on();
   }
 
@@ -135,13 +135,14 @@ PyObject* Regions::on_call(PyObject* function, PyObject* const* arguments, size_
 py::object Regions::enter(Region& region, const py::tuple& args, const py::dict& kwargs,
                           int64_t size) {
   if (!region.engine) {
+    auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(region.forward.ptr()));
     region.engine = py::cast(std::make_unique<Engine>(
         checked(PyMethod_New(region.forward.ptr(), region.module.ptr())),
-        class_name(region.module.ptr()) + ".forward", parameters_of(region.forward.ptr()), whole_));
+        class_name(region.module.ptr()) + ".forward", format_line(code, code->co_firstlineno),
+        parameters_of(code), whole_));
   }
   const py::object engine = region.engine;
   Suspension::Scope& scope = *Suspension::Scope::current;
-  const Clock::time_point start = Clock::now();
   RegionCall made = call_region(engine.cast<Engine&>(), *this, args, kwargs);
   region.fallbacks = made.service == runtime::Service::Fallback
                          ? std::min(region.fallbacks + 1, kFallbacksBeforeRest)
@@ -152,7 +153,6 @@ py::object Regions::enter(Region& region, const py::tuple& args, const py::dict&
     engine.cast<Engine&>().release(/*all=*/true);
   } else if (made.service == runtime::Service::Plan) {
     scope.outcome = runtime::Regions::Served;
-    scope.in_plans += Clock::now() - start;
   } else if (made.service == runtime::Service::Watch) {
     scope.outcome = std::max(scope.outcome, runtime::Regions::Learning);
   }
@@ -165,15 +165,8 @@ runtime::Regions Regions::run(PyObject* within, c10::function_ref<void()> code) 
   const Suspension outer;
   Suspension::Scope scope{*this, within};
   Suspension::Scope::current = &scope;
-  const Clock::time_point start = Clock::now();
   code();
-  if (within != nullptr) {
-    outer.outer_->outcome = std::max(outer.outer_->outcome, scope.outcome);
-    outer.outer_->in_plans += scope.in_plans;
-  } else if (scope.outcome == runtime::Regions::Served) {
-    in_calls_ += Clock::now() - start;
-    in_plans_ += scope.in_plans;
-  }
+  if (within != nullptr) outer.outer_->outcome = std::max(outer.outer_->outcome, scope.outcome);
   return scope.outcome;
 }
 
@@ -196,7 +189,18 @@ bool Regions::is_worthwhile(PyObject* module, const trace::Tape& tape) {
 void Regions::tidy() {
   if (members_.empty()) return;
   if (++idle_calls_ > kMostIdleCalls) return release(/*all=*/true);
-  find_members();
+  // A module that has left its parent has lost a reference. One that is only added can wait.
+  if (++calls_since_search_ >= kCallsBetweenSearches ||
+      digest_of_references() != references_at_search_) {
+    find_members();
+  }
+}
+
+uint64_t Regions::digest_of_references() const {
+  uint64_t digest = 0;
+  for (const auto& [module, region] : members_)
+    digest += reinterpret_cast<uintptr_t>(module) * static_cast<uint64_t>(Py_REFCNT(module));
+  return digest;
 }
 
 void Regions::find_members() {
@@ -208,6 +212,8 @@ void Regions::find_members() {
     if (member.second->seen != searches_) gone.push_back(member.second);
     return member.second->seen != searches_;
   });
+  calls_since_search_ = 0;
+  references_at_search_ = digest_of_references();
 }
 
 bool Regions::add_members(PyObject* module) {
@@ -268,12 +274,11 @@ std::string Regions::explain(bool plans) const {
     names_by_fate[refusal ? "eager because " + refusal->text() : "replayed"].push_back(
         name.empty() ? "forward" : name);
     if (plans && !refusal && detailed.insert(function.graph_hashes()).second)
-      details += "  region " + name + ", a " + function.explain(plans);
+      details +=
+          "  region " + name + ", a " + function.name() + "\n" + function.explain_graphs(plans);
   }
   if (names_by_fate.empty()) return "";
-  std::string text = c10::str("  regions: replayed for ",
-                              100 * in_plans_ / std::max(in_calls_, Clock::duration(1)),
-                              "% of the time of its partial calls\n");
+  std::string text = "  regions:\n";
   for (const auto& [fate, names] : names_by_fate)
     text += "    " + listed(names) + ": " + fate + "\n";
   return text + details;

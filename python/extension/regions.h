@@ -7,7 +7,6 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <chrono>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -51,12 +50,12 @@ class Regions {
   void tidy();
   void release(bool all);
 
+  PyObject* module() const { return module_.ptr(); }
   std::vector<uint64_t> graph_hashes() const;
   std::string explain(bool plans) const;
   int traverse(visitproc visit, void* arg) const;
 
  private:
-  using Clock = std::chrono::steady_clock;
   struct Region {
     py::object module;
     py::object forward;
@@ -69,6 +68,7 @@ class Regions {
 
   static PyObject* on_call(PyObject* function, PyObject* const* arguments, size_t count,
                            PyObject* names);
+  uint64_t digest_of_references() const;
   void find_members();
   bool add_members(PyObject* module);
   py::object enter(Region& region, const py::tuple& args, const py::dict& kwargs, int64_t size);
@@ -79,8 +79,8 @@ class Regions {
   std::unordered_map<PyObject*, std::shared_ptr<Region>> members_;
   uint64_t searches_ = 0;
   int idle_calls_ = 0;
-  Clock::duration in_calls_{};  // that regions have served
-  Clock::duration in_plans_{};
+  int calls_since_search_ = 0;
+  uint64_t references_at_search_ = 0;
 };
 
 }  // namespace polytrace::python

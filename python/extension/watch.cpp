@@ -77,24 +77,6 @@ bool is_method_of_a_value(PyObject* function, PyObject* first_argument) {
 
 }  // namespace
 
-std::string model_line() {
-  std::string innermost;
-  py::object at = borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (at) {
-    auto* frame = reinterpret_cast<PyFrameObject*>(at.ptr());
-    PyObject* module = module_name_of(frame);
-    const std::string_view name = text_of(module);
-    if (name.starts_with("polytrace.")) break;
-    std::string line = format_line(code_of(frame), PyFrame_GetLineNumber(frame));
-    if (!policy::is_library(module)) return line;
-    if (innermost.empty() || name.starts_with("torch.nn.modules.")) {
-      if (name != "torch.nn.modules.module") innermost = std::move(line);
-    }
-    at = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
-  }
-  return innermost;
-}
-
 Watch::Watch(Snapshot& snapshot, Findings& findings)
     : snapshot_(snapshot),
       findings_(findings),
@@ -323,7 +305,8 @@ void Watch::on_builtin(PyFrameObject* frame, PyObject* function, bool is_judged)
 }
 
 void Watch::refuse(Reason reason, std::string detail) {
-  findings_.refusal = {reason, std::move(detail), model_line()};
+  findings_.refusal = {reason, std::move(detail),
+                       findings_.places.emplace_back(current_place()).line};
 }
 
 }  // namespace polytrace::python

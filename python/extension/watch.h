@@ -5,18 +5,18 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "interrupts.h"
+#include "place.h"
 #include "snapshot.h"
 
 namespace polytrace::python {
 
-// The innermost running line that is not PyTorch's or Python's own, as "file.py:12".
-std::string model_line();
-
 // What the hook found.
 struct Findings {
   std::optional<trace::Refusal> refusal;
+  std::vector<Place> places;  // at which the run was refused, by the hook or the recorder
   uint64_t code_hash = 0;
   PendingInterrupt interrupt;
 };

@@ -13,7 +13,7 @@ def _release(version: str) -> str:
 if _release(torch.__version__) != _release(_built_for.TORCH):
     raise ImportError(
         f"polytrace was built for PyTorch {_built_for.TORCH}, and this is {torch.__version__}. "
-        "Build it again with `pip install --no-build-isolation --no-cache-dir --force-reinstall "
-        "--no-deps PATH_OR_URL_OF_POLYTRACE`, "
+        "Install a wheel for this release, build it again with `pip install --no-build-isolation "
+        "--no-cache-dir --force-reinstall --no-deps PATH_OR_URL_OF_POLYTRACE`, "
         f"or go back with `pip install torch=={_release(_built_for.TORCH)}`."
     )

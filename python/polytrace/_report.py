@@ -48,13 +48,14 @@ def stats(model: object) -> Stats:
     )
 
 
-def explain(model: object, *, plans: bool = False) -> str:
-    """Each specialization with its guards and hits, and why calls were recorded or fell back.
+def explain(model: object, *, full: bool = False, plans: bool = False) -> str:
+    """For each wrapped part, the share of its time that was replayed and what cost the rest.
 
-    With `plans`, also the operations that a replay of each specialization's latest call runs.
+    With `full`, every cause, and each specialization with its guards. With `plans`, also the
+    operations that a replay of each specialization's latest call runs.
     """
     engines = _engines_in(model)
     if not engines:
         return "POLYTRACE_DISABLE is set\n" if _C.is_disabled() else "The model is not wrapped\n"
-    called = [engine for engine in engines if any(engine.counts())]
-    return "".join(engine.explain(bool(plans)) for engine in called or engines)
+    engines.sort(key=lambda engine: not any(engine.counts()))
+    return "".join(engine.explain(bool(plans), bool(full)) for engine in engines)

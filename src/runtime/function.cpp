@@ -4,6 +4,7 @@
 
 #include "passes/passes.h"
 #include "runtime/attempt.h"
+#include "runtime/explain.h"
 #include "runtime/replayer.h"
 #include "runtime/verify.h"
 
@@ -54,19 +55,25 @@ struct Function::Identified {
   }
 };
 
-Function::Shared::Shared(Options given) : options(std::move(given)), disk(open_disk(options)) {
+Function::Shared::Shared(const std::string& name, Options given)
+    : options(std::move(given)),
+      disk(open_disk(options)),
+      ledger(name, disk ? std::optional(disk->folder()) : std::nullopt, limits::kFallbackKinds) {
   if (options.exact && options.precision != Precision::Full) {
-    throw std::invalid_argument("exact keeps every bit of eager's result, which FP8 cannot");
+    throw std::invalid_argument("exact keeps every bit of eager's result, which 8 bits cannot");
   }
 }
 
 Function::Function(std::string name, std::string source, Options options)
-    : shared_(std::make_shared<Shared>(std::move(options))),
+    : shared_(std::make_shared<Shared>(name, std::move(options))),
       report_(std::move(name), std::move(source),
-              shared_->options.strict ? Report::Tone::Strict : Report::Tone::Warns) {}
+              shared_->options.strict ? Report::Role::StrictWhole : Report::Role::Whole,
+              shared_->ledger) {}
 
-Function::Function(std::string name, Function& whole)
-    : shared_(whole.shared_), is_region_(true), report_(std::move(name), {}, Report::Tone::Silent) {
+Function::Function(std::string name, std::string source, Function& whole)
+    : shared_(whole.shared_),
+      is_region_(true),
+      report_(std::move(name), std::move(source), Report::Role::Region, shared_->ledger) {
   shared_->plans.executor.add_user();
 }
 
@@ -75,6 +82,7 @@ Service Function::operator()(Call& call) {
     call.run();
     return Service::Fallback;
   }
+  const Report::Stopwatch stopwatch(report_);
   Identified known(call);
   if (known.refusal) {
     fall_back(call, *known.refusal);
@@ -91,6 +99,7 @@ Service Function::operator()(Call& call) {
 }
 
 WatchResult Function::force_watch(Call& call) {
+  const Report::Stopwatch stopwatch(report_);
   const Identified known(call);
   if (!known.refusal) return watch(call, known, /*on_request=*/true);
   fall_back(call, *known.refusal);
@@ -104,6 +113,15 @@ std::vector<std::shared_ptr<BranchSet>> Function::branch_sets(StateId state) con
         "file holds one set. Repeat the call to export, or give inputs and sizes");
   }
   return cache_.branch_sets(state);
+}
+
+std::string Function::explain(bool plans, bool full) {
+  return report_.summary(plans || full) + following_.explain() + shared_->plans.executor.explain() +
+         (plans || full ? explain_graphs(plans) : "");
+}
+
+std::string Function::explain_graphs(bool plans) {
+  return runtime::explain_graphs(cache_, shared_->plans, plans);
 }
 
 std::optional<Service> Function::replay(Call& call, Identified& known) {

@@ -38,8 +38,8 @@ class Function {
  public:
   // `source` is the line to blame for a fallback that has no line of its own.
   Function(std::string name, std::string source, Options options);
-  // A region of `whole`, whose options and plans it shares. It neither warns nor is strict.
-  Function(std::string name, Function& whole);
+  // A region of `whole`, whose options, plans and ledger it shares. It is silent, and not strict.
+  Function(std::string name, std::string source, Function& whole);
 
   // Leaves the result in `call`.
   Service operator()(Call& call);
@@ -59,18 +59,18 @@ class Function {
   const Report& report() const { return report_; }
   Stats stats() const { return report_.stats(cache_); }
   std::vector<uint64_t> graph_hashes() const { return cache_.graph_hashes(); }
-  std::string explain(bool plans) {
-    return report_.explain(cache_, shared_->plans, plans) + following_.explain();
-  }
+  std::string explain(bool plans, bool full = true);
+  std::string explain_graphs(bool plans);
 
  private:
   struct Identified;
   // What a function has in common with its regions.
   struct Shared {
-    explicit Shared(Options given);
+    Shared(const std::string& name, Options given);
 
     const Options options;
     const std::unique_ptr<store::Store> disk;
+    store::Ledger ledger;
     Plans plans{options};
   };
 

@@ -1,164 +1,96 @@
 #include "runtime/report.h"
 
-#include <algorithm>
-#include <sstream>
+#include <utility>
 
 #include "graph/hasher.h"
-#include "ir/print.h"
 #include "log/log.h"
+#include "runtime/remedy.h"
 
 namespace polytrace::runtime {
 namespace {
 
-using Entries = std::vector<std::shared_ptr<CachedSpecialization>>;
+thread_local Report::Stopwatch* running_stopwatch = nullptr;
 
-constexpr size_t kShortId = 8;
-constexpr size_t kMostAlternatives = 4;  // that are shown, of one graph
-constexpr size_t kBriefWidth = 100;
-
-std::string counted(int64_t count, std::string_view noun) {
-  return c10::str(count, " ", noun, count == 1 ? "" : "s");
+store::Ledger::Topic topic_of(store::Outcome outcome, uint64_t reason,
+                              std::string_view particular) {
+  const uint64_t broad = reason << 8 | static_cast<uint64_t>(outcome);
+  return {graph::hash_bytes(particular) + broad, broad};
 }
 
-std::string short_hex(uint64_t hash) { return graph::to_hex(hash).substr(0, kShortId); }
-
-// Those of each graph together. Both the groups and their members keep their order.
-std::vector<Entries> by_graph(const Entries& entries) {
-  std::vector<Entries> groups;
-  for (const auto& entry : entries) {
-    const auto group =
-        std::ranges::find(groups, graph_name(entry->specialization),
-                          [](const Entries& one) { return graph_name(one[0]->specialization); });
-    (group != groups.end() ? *group : groups.emplace_back()).push_back(entry);
-  }
-  return groups;
-}
-
-std::vector<std::string> conditions_of(const graph::Specialization& known) {
-  const std::vector<std::string> names = symbol_names(known);
-  std::vector<std::string> conditions;
-  conditions.reserve(known.guards.size());
-  for (const guards::Guard& guard : known.guards) {
-    conditions.push_back(to_string(guard.condition, names));
-  }
-  return conditions;
-}
-
-// A line with the first few guards of `some` that `others` lacks, or nothing.
-std::string guards_beyond(std::string_view label, const graph::Specialization& some,
-                          const graph::Specialization& others) {
-  std::vector<std::string> beyond = conditions_of(some);
-  const std::vector<std::string> shared = conditions_of(others);
-  std::erase_if(beyond,
-                [&](const std::string& one) { return std::ranges::count(shared, one) > 0; });
-  if (beyond.empty()) return "";
-  std::string line = c10::str("      ", label, " ", beyond[0]);
-  size_t shown = 1;
-  for (; shown < beyond.size() && line.size() + beyond[shown].size() < kBriefWidth; ++shown) {
-    line += ", " + beyond[shown];
-  }
-  return line + (shown < beyond.size() ? c10::str(" (+", beyond.size() - shown, ")\n") : "\n");
-}
-
-void explain_alternative(std::ostream& out, const CachedSpecialization& entry,
-                         const graph::Specialization& first) {
-  const graph::Specialization& known = entry.specialization;
-  out << "    alternative " << short_hex(entry.id) << " from "
-      << describe_sizes(known, known.example_sizes)
-      << (entry.contradicted ? ", contradicted\n" : "\n") << guards_beyond("with", known, first)
-      << guards_beyond("without", first, known);
-}
-
-void explain_graph(std::ostream& out, Entries group) {
-  std::ranges::sort(group, {}, &CachedSpecialization::serial);
-  int64_t replays = 0;
-  int64_t confirmations = 0;
-  for (const auto& one : group) {
-    replays += one->replays;
-    confirmations += one->confirmations;
-  }
-  const CachedSpecialization& entry = *group[0];
-  const graph::Specialization& known = entry.specialization;
-  out << "  specialization " << short_hex(entry.id) << " of graph " << short_hex(graph_name(known))
-      << " (" << counted(std::ssize(known.graph->operations), "operation")
-      << "): " << counted(replays, "replay") << ", " << counted(confirmations, "confirmation")
-      << "\n    recorded at " << describe_sizes(known, known.example_sizes) << "\n    because "
-      << entry.origin << "\n";
-  if (entry.contradicted) out << "    contradicted: it serves only the sizes it is confirmed at\n";
-  const std::vector<std::string> names = symbol_names(known);
-  for (const guards::Guard& guard : known.guards) {
-    out << "    guard " << guards::to_string(guard, names) << "\n";
-  }
-  int64_t left_out = 0;
-  for (size_t i = 1; i < group.size(); ++i) {
-    if (i <= kMostAlternatives || group[i]->contradicted) {
-      explain_alternative(out, *group[i], known);
-    } else {
-      ++left_out;
-    }
-  }
-  if (left_out > 0) out << "    and " << counted(left_out, "more alternative") << "\n";
-}
-
-void explain_plan(std::ostream& out, const replay::Executable& executable, bool whole) {
-  if (!executable.rewrites.empty())
-    out << "    rewrites: " << c10::Join(", ", executable.rewrites) << "\n";
-  if (whole)
-    out << "    plan of its latest call:\n" << to_text(executable.plan->program(), "      ");
+// On one line, for the log and for an error.
+std::string advice_on(const trace::Refusal& refusal) {
+  const std::string_view remedy = remedy_for(refusal.reason);
+  return c10::str(refusal.text(), refusal.trail.empty() ? "" : ", ", refusal.trail, ".",
+                  remedy.empty() ? "" : " ", remedy);
 }
 
 }  // namespace
 
+Report::Stopwatch::Stopwatch(const Report& report)
+    : ledger_(report.ledger_),
+      outer_(std::exchange(running_stopwatch, this)),
+      line_(report.latest_line_) {}
+
+Report::Stopwatch::~Stopwatch() {
+  running_stopwatch = outer_;
+  const Clock::duration charged = line_ == kNoLine ? inside_ : Clock::now() - start_;
+  if (outer_ != nullptr) outer_->inside_ += charged;
+  if (line_ != kNoLine) ledger_.charge(line_, charged - inside_);
+}
+
 void Report::replayed(CachedSpecialization* entry) {
   if (log::debugging()) log::debug(name + ": replayed");
   if (entry != nullptr) ++entry->replays;
-  const std::scoped_lock lock(mutex_);
-  ++stats_.replays;
-  latest_refusal_.reset();
+  conclude(store::Outcome::Replay, store::Ledger::kReplayed, std::nullopt);
 }
 
 void Report::watched(const CacheUpdate& update, const std::string& cause) {
   log::debug(c10::str(name, update.recorded ? ": recorded" : ": confirmed", " because ", cause));
   if (update.entry && !update.recorded) ++update.entry->confirmations;
-  const std::scoped_lock lock(mutex_);
-  ++(update.recorded ? stats_.recordings : stats_.confirmations);
-  latest_refusal_.reset();
-  stats_.disk_hits += static_cast<int>(update.from_disk);
+  disk_hits_ += static_cast<int>(update.from_disk);
+  const auto outcome = update.recorded ? store::Outcome::Recording : store::Outcome::Confirmation;
+  // Each of those names another guard, and together they are one cost.
+  const std::string_view particular = update.new_guards ? std::string_view() : cause;
+  const auto posting = ledger_.post(topic_of(outcome, 0, particular),
+                                    {.outcome = outcome,
+                                     .cause = cause,
+                                     .remedy = std::string(kRemedyForConfirmations),
+                                     .calls = role_ == Role::Region ? 0 : 1});
+  conclude(outcome, posting.line, std::nullopt);
 }
 
 void Report::fell_back(trace::Refusal refusal, Regions regions) {
   if (refusal.source.empty()) refusal.source = source_;
-  const bool first = count_fallback(refusal, regions == Regions::Served);
+  const bool is_whole = role_ != Role::Region;
+  store::Ledger::Posting posting{kNoLine, 0};
+  if (is_whole || refusal.reason != trace::Reason::TooSmall) {
+    posting = ledger_.post(
+        topic_of(store::Outcome::Fallback, static_cast<uint64_t>(refusal.reason), refusal.source),
+        {.cause = refusal.text(),
+         .trail = refusal.trail,
+         .remedy = std::string(remedy_for(refusal.reason)),
+         .calls = is_whole ? 1 : 0});
+  }
+  conclude(regions == Regions::Served ? store::Outcome::Partial : store::Outcome::Fallback,
+           posting.line, refusal);
   const bool has_own_error = refusal.reason == trace::Reason::ModelRaised;
   if (is_strict() && !has_own_error)
-    throw FallbackError(name + " cannot be replayed because " + refusal.text());
-  if (first && !has_own_error && tone_ == Tone::Warns && regions != Regions::Served) {
-    log::warn(name + " runs eagerly because " + refusal.text() +
-              (regions == Regions::None ? "" : ". Its submodules are replayed where they can be"));
+    throw FallbackError(name + " cannot be replayed because " + advice_on(refusal));
+  if (is_whole && posting.earlier_calls == 0 && !has_own_error && regions != Regions::Served) {
+    log::warn(name + " runs eagerly because " + advice_on(refusal) +
+              (regions == Regions::None ? "" : " Its submodules are replayed where they can be."));
   } else if (log::debugging()) {
     log::debug(name + ": ran eagerly because " + refusal.text());
   }
 }
 
-bool Report::count_fallback(const trace::Refusal& refusal, bool is_partial) {
+void Report::conclude(store::Outcome outcome, store::Ledger::Line line,
+                      std::optional<trace::Refusal> refusal) {
+  if (role_ != Role::Region) ledger_.count(outcome);
+  latest_line_ = line;
+  if (running_stopwatch != nullptr) running_stopwatch->line_ = line;
   const std::scoped_lock lock(mutex_);
-  ++(is_partial ? partial_ : stats_.fallbacks);
-  latest_refusal_ = refusal;
-  // Past the limit, further lines count under an earlier fallback with their reason.
-  const bool full = fallbacks_.size() >= limits::kFallbackKinds;
-  const auto same = std::ranges::find_if(fallbacks_, [&](const Fallback& known) {
-    return known.refusal.reason == refusal.reason &&
-           (full || known.refusal.source == refusal.source);
-  });
-  const bool is_first = same == fallbacks_.end();
-  Fallback& kind = is_first ? fallbacks_.emplace_back(Fallback{refusal}) : *same;
-  ++(is_partial ? kind.partial : kind.count);
-  return is_first;
-}
-
-int64_t Report::partial() const {
-  const std::scoped_lock lock(mutex_);
-  return partial_;
+  latest_refusal_ = std::move(refusal);
 }
 
 std::optional<trace::Refusal> Report::latest_refusal() const {
@@ -167,36 +99,19 @@ std::optional<trace::Refusal> Report::latest_refusal() const {
 }
 
 Stats Report::stats(const Cache& cache) const {
-  const int64_t graphs = std::ssize(cache.graph_hashes());
-  const std::scoped_lock lock(mutex_);
-  Stats stats = stats_;
-  stats.graphs = graphs;
-  return stats;
+  const store::Account account = ledger_.account();
+  return {.replays = account.count(store::Outcome::Replay),
+          .confirmations = account.count(store::Outcome::Confirmation),
+          .recordings = account.count(store::Outcome::Recording),
+          .fallbacks = account.count(store::Outcome::Fallback),
+          .graphs = std::ssize(cache.graph_hashes()),
+          .disk_hits = disk_hits_};
 }
 
-std::string Report::explain(const Cache& cache, Plans& plans, bool prints_plans) const {
-  const Stats stats = this->stats(cache);
-  std::ostringstream out;
-  out << name << ": " << counted(stats.replays, "replay") << ", "
-      << counted(stats.confirmations, "confirmation") << ", "
-      << counted(stats.recordings, "recording") << ", " << counted(stats.fallbacks, "fallback")
-      << (partial() == 0 ? "" : ", " + counted(partial(), "partial call")) << "\n";
-  for (const Entries& group : by_graph(cache.entries())) {
-    explain_graph(out, group);
-    std::shared_ptr<Binding> binding;
-    for (const auto& entry : group) binding = binding ? binding : cache.latest_binding(*entry);
-    if (!binding) continue;
-    if (const auto executable =
-            prints_plans ? binding->executable(plans) : binding->executable_if_made())
-      explain_plan(out, *executable, prints_plans);
-  }
-  const std::scoped_lock lock(mutex_);
-  for (const Fallback& fallback : fallbacks_) {
-    out << "  " << counted(fallback.count, "fallback")
-        << (fallback.partial == 0 ? "" : " and " + counted(fallback.partial, "partial call"))
-        << " because " << fallback.refusal.text() << "\n";
-  }
-  return out.str() + plans.executor.explain();
+std::string Report::summary(bool full) const {
+  const store::Account account = ledger_.account();
+  if (account.calls == store::Account().calls) return name + " is wrapped, but was never called\n";
+  return c10::Join("\n", summarize(account, full)) + "\n";
 }
 
 }  // namespace polytrace::runtime

@@ -1,24 +1,46 @@
-// What happened to a wrapped function's calls: the counters, the log, and the account that users
-// read. Safe from many threads.
+// What happened to a wrapped function's calls: the counters and the log. Safe from many threads.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include "polytrace/options.h"
 #include "runtime/cache_update.h"
+#include "store/ledger.h"
 #include "trace/refusal.h"
 
 namespace polytrace::runtime {
 
 class Report {
  public:
-  enum class Tone : uint8_t { Silent, Warns, Strict };
+  // A region's time goes to the ledger of the whole, but its calls do not count there.
+  enum class Role : uint8_t { Region, Whole, StrictWhole };
+
+  // Times one call, less the calls that are timed inside it. The time goes to what is reported
+  // meanwhile, or else to the cause of the latest call.
+  class Stopwatch {
+   public:
+    explicit Stopwatch(const Report& report);
+    ~Stopwatch();
+    Stopwatch(const Stopwatch&) = delete;
+    Stopwatch& operator=(const Stopwatch&) = delete;
+
+   private:
+    friend Report;
+    using Clock = std::chrono::steady_clock;
+
+    store::Ledger& ledger_;
+    Stopwatch* const outer_;
+    store::Ledger::Line line_;
+    Clock::duration inside_{};
+    const Clock::time_point start_ = Clock::now();
+  };
 
   // `source` is the line to blame for a fallback that has no line of its own.
-  Report(std::string name, std::string source, Tone tone)
-      : name(std::move(name)), source_(std::move(source)), tone_(tone) {}
+  Report(std::string name, std::string source, Role role, store::Ledger& ledger)
+      : name(std::move(name)), source_(std::move(source)), role_(role), ledger_(ledger) {}
 
   // `entry` is null for a call that was followed down a path which has no graph yet.
   void replayed(CachedSpecialization* entry);
@@ -27,33 +49,30 @@ class Report {
   // Warns of the first of each kind. If strict, throws FallbackError unless the model has raised.
   void fell_back(trace::Refusal refusal, Regions regions = Regions::None);
 
-  bool is_strict() const { return tone_ == Tone::Strict; }
+  bool is_strict() const { return role_ == Role::StrictWhole; }
   // The calls that regions have served, which are not among the fallbacks.
-  int64_t partial() const;
+  int64_t partial() const { return ledger_.account().count(store::Outcome::Partial); }
   // That of the latest call, unless it was replayed or bound.
   std::optional<trace::Refusal> latest_refusal() const;
   Stats stats(const Cache& cache) const;
-  std::string explain(const Cache& cache, Plans& plans, bool prints_plans) const;
+  std::string summary(bool full) const;
 
   const std::string name;
 
  private:
-  struct Fallback {
-    trace::Refusal refusal;
-    int64_t count = 0;
-    int64_t partial = 0;
-  };
+  // Its time stays with the call around it.
+  static constexpr store::Ledger::Line kNoLine = store::Ledger::Line{-2};
 
-  // Returns whether this is the first of its kind.
-  bool count_fallback(const trace::Refusal& refusal, bool is_partial);
+  void conclude(store::Outcome outcome, store::Ledger::Line line,
+                std::optional<trace::Refusal> refusal);
 
   const std::string source_;
-  const Tone tone_;
+  const Role role_;
+  store::Ledger& ledger_;
+  std::atomic<int64_t> disk_hits_ = 0;
+  std::atomic<store::Ledger::Line> latest_line_ = kNoLine;
   mutable std::mutex mutex_;
-  Stats stats_;
-  int64_t partial_ = 0;
   std::optional<trace::Refusal> latest_refusal_;
-  std::vector<Fallback> fallbacks_;
 };
 
 }  // namespace polytrace::runtime

@@ -96,19 +96,24 @@ Folder Folder::create(const std::filesystem::path& path) {
   throw std::runtime_error("the folder is a link to nothing, or was removed at once");
 }
 
-std::vector<FileName> Folder::names(std::string_view prefix) const {
+std::vector<std::string> Folder::listing() const {
   // A descriptor of its own, because a listing moves the position.
   const int again = openat(descriptor_.get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (again < 0) fail("cannot list the folder");
   const auto close_listing = [](DIR* listing) { closedir(listing); };
-  const std::unique_ptr<DIR, decltype(close_listing)> listing(fdopendir(again));
-  if (!listing) {
+  const std::unique_ptr<DIR, decltype(close_listing)> stream(fdopendir(again));
+  if (!stream) {
     const Descriptor unused(again);
     fail("cannot list the folder");
   }
+  std::vector<std::string> found;
+  while (const dirent* item = readdir(stream.get())) found.emplace_back(item->d_name);
+  return found;
+}
+
+std::vector<FileName> Folder::names(std::string_view prefix) const {
   std::vector<FileName> found;
-  while (const dirent* item = readdir(listing.get())) {
-    const std::string_view text = item->d_name;
+  for (const std::string& text : listing()) {
     if (!text.starts_with(prefix)) continue;
     if (const auto name = FileName::parse(text)) found.push_back(*name);
   }
@@ -121,10 +126,8 @@ std::optional<File> Folder::status(const FileName& name) const {
     if (errno == ENOENT) return std::nullopt;
     fail("cannot look at an entry");
   }
-  // The clock's nanoseconds end in the year 2262.
-  const std::chrono::seconds seconds(std::clamp<int64_t>(status.st_mtim.tv_sec, 0, 1LL << 33));
-  const Clock::time_point last_use(seconds + std::chrono::nanoseconds(status.st_mtim.tv_nsec));
-  return File{name, static_cast<uint64_t>(status.st_size), last_use, S_ISREG(status.st_mode)};
+  return File{name, static_cast<uint64_t>(status.st_size), time_of(status.st_mtim),
+              S_ISREG(status.st_mode)};
 }
 
 std::vector<File> Folder::entries(std::string_view prefix) const {
@@ -214,6 +217,12 @@ bool Folder::remove(const FileName& name) const {
 bool Folder::is_abandoned(const FileName& name) const {
   const auto file = name.nonce ? status(name) : std::nullopt;
   return file && Clock::now() - file->last_use > kLongestWrite;
+}
+
+// The clock's nanoseconds end in the year 2262.
+Clock::time_point time_of(const timespec& stamp) {
+  const std::chrono::seconds seconds(std::clamp<int64_t>(stamp.tv_sec, 0, 1LL << 33));
+  return Clock::time_point(seconds + std::chrono::nanoseconds(stamp.tv_nsec));
 }
 
 uint64_t total_size(const std::vector<File>& files) {

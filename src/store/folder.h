@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -54,6 +55,10 @@ class Folder {
   static std::optional<Folder> open(const std::filesystem::path& path);
   static Folder create(const std::filesystem::path& path);
 
+  int descriptor() const { return descriptor_.get(); }
+  // The name of every file, polytrace's or not.
+  std::vector<std::string> listing() const;
+
   // With temporary files. Looks at no file, so it is quick.
   std::vector<FileName> names(std::string_view prefix = "") const;
   std::optional<File> status(const FileName& name) const;
@@ -78,6 +83,8 @@ class Folder {
 
   Descriptor descriptor_;
 };
+
+std::chrono::system_clock::time_point time_of(const timespec& stamp);
 
 uint64_t total_size(const std::vector<File>& files);
 

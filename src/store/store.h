@@ -23,6 +23,8 @@ class Store {
   // Touches no file: the folder is made by the first save.
   explicit Store(const std::filesystem::path& folder, uint64_t limit = size_limit());
 
+  const std::filesystem::path& folder() const { return path_; }
+
   // A stored specialization whose guards admit `sizes` and whose graph is `concrete` there.
   // Counts as a use of it.
   std::optional<graph::Specialization> find(const std::string& model,

@@ -72,8 +72,9 @@ constexpr std::string_view describe(Reason reason) {
 struct Refusal {
   Reason reason;
   std::string detail;
-  std::string source;     // "file.py:12"
+  std::string source;     // "package/file.py:12"
   bool is_setup = false;  // the model filled in state that it lacked, as it may do only once
+  std::string trail;  // how the model came there: "from forward (net.py:8), in `blocks.1`, a Block"
 
   std::string text() const {
     return std::string(describe(reason)) + (detail.empty() ? "" : ": " + detail) +

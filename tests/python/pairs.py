@@ -41,7 +41,7 @@ class Pair:
 
     @property
     def explanation(self):
-        return polytrace.explain(self.wrapped)
+        return polytrace.explain(self.wrapped, full=True)
 
     def edit(self, change):
         for model in (self.plain, self.wrapped):

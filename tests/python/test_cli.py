@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import polytrace
+from test_architectures import flux
 
 BINARY = Path(sys.executable).parent / "polytrace"
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -76,7 +77,7 @@ def test_the_stored_cache_still_serves_its_model(stored, capfd):
 
 def test_ls(cache):
     heading, even, odd = cli("ls").splitlines()
-    assert heading.split() == ["ID", "MODEL", "GRAPH", "SIZE", "LAST", "USE", "GUARDS"]
+    assert re.split("  +", heading) == ["ID", "MODEL", "GRAPH", "SIZE", "LAST USE", "SET APART BY"]
     assert all(part in even for part in [EVEN, "Halver.forward", "just now", "size(2) % 4 == 0"])
     assert all(part in odd for part in [ODD, "days ago", "size(2) % 4 != 0"])
     entry = data("ls")[1]
@@ -180,6 +181,38 @@ def test_map(cache, tmp_path):
     assert data("map", "halver", "--input", "tint", "--widths", "4")["graphs"] == []
 
 
+def test_the_verbs_on_a_transformer():
+    model, inputs = flux()
+    polytrace.wrap(model)
+    model(**inputs(4, 4))
+    (entry,) = ids()
+    shown = cli("show", entry)
+    assert "aten::to.dtype(timestep, float32, False" in shown
+    assert "aten::arange.start(<number>, <number>, float32, None, 'cpu'" in shown
+    assert "diffusers/models/transformers/transformer_flux.py:" in shown
+    assert "img_ids=100x3, txt_ids=4x3" in cli("match", "flux", "--shape", "1x100x4")
+
+    assert "hidden_states.size(1) down, encoder_hidden_states.size(1) across" in cli("map", "flux")
+    assert data("map", "flux")["holes"] == 0
+    widths = data("map", "flux", "--across", "hidden_states.size(-1)", "--widths", "3-5")
+    assert widths["cells"][0] == [None, entry, None]
+
+    model(**inputs(4, 4), return_dict=False)
+    model.fuse_qkv_projections()
+    model(**inputs(4, 4))
+    model.double()(**{name: x.double() for name, x in inputs(4, 4).items()})
+    summaries = [re.split("  +", row)[-1] for row in cli("ls").splitlines()[1:]]
+    assert len(set(summaries)) == 4 and "float64" in summaries[0] and "operations" in summaries[1]
+    assert summaries[3].endswith(entry[:8]) and summaries[3].startswith("see diff ")
+
+
+def test_the_map_of_a_text_encoder():
+    record(lambda self, ids: ids + 1 if ids.shape[1] % 2 else ids - 1, torch.ones(2, 7))
+    drawn = data("map", "net")
+    assert (drawn["down"], drawn["across"]) == ("ids.size(0)", "ids.size(1)")
+    assert drawn["holes"] == 24 * 12
+
+
 def test_stats(cache, monkeypatch):
     monkeypatch.setenv("POLYTRACE_CACHE_MAX_SIZE", "2 MiB")
     size = sum(path.stat().st_size for path in cache.iterdir())
@@ -246,6 +279,9 @@ def test_deleting_touches_only_polytraces_files(cache, arguments, left):
         ("map halver --heights 9-3", "not a rising range"),
         ("map halver --widths 1-1000000000", "more than 256"),
         ("map halver --input latent", "no input named 'latent'"),
+        ("map halver --down image", "not a size such as"),
+        ("map halver --down image:4", "past the rank, 4"),
+        ("map halver --down image:2 --across image:-2", "the same size"),
         ("map halver --svg /dev/null/map.svg", "cannot write /dev/null/map.svg"),
         ("prune --max-size lots", "'lots' is not a size"),
         ("prune --older-than 30", "'30' is not an age"),
@@ -300,7 +336,7 @@ def test_colour_needs_a_terminal_and_obeys_no_color(cache, monkeypatch, no_color
 
 def test_help_version_and_no_libtorch():
     assert re.fullmatch(r"\d+\.\d+\.\d+\n", cli("--version"))
-    for verb in ["ls", "show", "diff", "match", "map", "stats", "verify", "rm", "prune", "clear"]:
+    for verb in re.findall(r"(?m)^  (\w+)  ", cli("--help")):
         assert f"Example:\n  polytrace {verb} " in cli(verb, "--help")
     libraries = subprocess.check_output(["ldd", BINARY], text=True)
     assert "libc.so" in libraries

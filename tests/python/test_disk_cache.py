@@ -40,7 +40,7 @@ def restart(*sides, program=PROGRAM, **environment):
 
 
 def entries(folder):
-    return sorted(path for path in folder.rglob("*") if path.is_file() and path.stat().st_size)
+    return sorted(path for path in folder.rglob("*.ptrace*") if path.stat().st_size)
 
 
 def test_restarts_with_other_weights_a_moved_folder_and_changed_code(tmp_path):
@@ -118,7 +118,7 @@ def test_an_unusable_folder_never_fails_a_call(tmp_path, capfd):
 
 def test_which_folder_is_used(tmp_path, monkeypatch):
     stats_of_a_new_model(cache_dir=False)
-    assert not entries(tmp_path)
+    assert not list(tmp_path.iterdir())
     stats_of_a_new_model(cache_dir=tmp_path / "given")
     assert entries(tmp_path) == entries(tmp_path / "given") != []
     monkeypatch.delenv("POLYTRACE_CACHE_DIR")

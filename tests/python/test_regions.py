@@ -70,8 +70,8 @@ def test_clean_blocks_are_replayed_and_share_a_graph(capfd):
     assert in_regions(pair, on(picture())) == 0
     assert pair.stats.graphs == 1 and pair.stats.replays == 0
     assert "blocks.0, blocks.1, blocks.2: replayed" in pair.explanation
-    assert re.search(r"partial calls because the model reads .*test_regions.py", pair.explanation)
-    assert re.search(r"replayed for \d+% of the time", pair.explanation)
+    assert re.search(r"6 calls because the model reads .*test_regions.py", pair.explanation)
+    assert re.search(r"\d+%  of .* replayed", pair.explanation)
     assert polytrace.explain(pair.wrapped, plans=True).count("  region blocks.") == 1
     assert len(capfd.readouterr().err.splitlines()) == 1
 

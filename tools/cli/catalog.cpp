@@ -24,24 +24,11 @@ std::string candidates(const std::set<std::string>& names) {
 }
 
 std::string choose_model(const std::vector<Stored>& entries, const std::string& typed) {
-  if (typed.empty()) throw std::runtime_error("the model's name is empty");
   std::set<std::string> models;
   for (const Stored& entry : entries) models.insert(entry.specialization.model);
-  if (models.contains(typed)) return typed;
-  const std::string wanted = lower(typed);
-  // The whole name, then the class alone, then any start.
-  for (const std::string& start : {wanted + '\0', wanted + '.', wanted}) {
-    std::set<std::string> fitting;
-    for (const std::string& model : models) {
-      if ((lower(model) + '\0').starts_with(start)) fitting.insert(model);
-    }
-    if (fitting.size() == 1) return *fitting.begin();
-    if (!fitting.empty()) {
-      throw std::runtime_error("the model '" + typed + "' is ambiguous: " + candidates(fitting));
-    }
-  }
-  throw std::runtime_error("no model is named '" + typed + "': the cache " +
-                           (models.empty() ? "is empty" : "has " + candidates(models)));
+  const std::set<std::string> fitting = models_named(models, typed);
+  if (fitting.size() == 1) return *fitting.begin();
+  throw std::runtime_error("the model '" + typed + "' is ambiguous: " + candidates(fitting));
 }
 
 std::optional<store::Folder> open_folder(const std::filesystem::path& path) {
@@ -55,6 +42,21 @@ std::optional<store::Folder> open_folder(const std::filesystem::path& path) {
 }  // namespace
 
 std::string Stored::id_text() const { return graph::to_hex(id); }
+
+std::set<std::string> models_named(const std::set<std::string>& models, const std::string& typed) {
+  if (typed.empty()) throw std::runtime_error("the model's name is empty");
+  if (models.contains(typed)) return {typed};
+  const std::string wanted = lower(typed);
+  for (const std::string& start : {wanted + '\0', wanted + '.', wanted}) {
+    std::set<std::string> fitting;
+    for (const std::string& model : models) {
+      if ((lower(model) + '\0').starts_with(start)) fitting.insert(model);
+    }
+    if (!fitting.empty()) return fitting;
+  }
+  throw std::runtime_error("no model is named '" + typed + "': the cache " +
+                           (models.empty() ? "is empty" : "has " + candidates(models)));
+}
 
 std::filesystem::path cache_folder(const std::string& chosen) {
   if (!chosen.empty()) return store::resolve(chosen);
@@ -150,5 +152,11 @@ Stored Catalog::load(const std::string& id_prefix) const {
 bool Catalog::remove(const store::File& file) const {
   return folder_ && folder_->remove(file.name);
 }
+
+std::vector<store::ProcessCounters> Catalog::counters() const {
+  return folder_ ? read_counters(*folder_) : std::vector<store::ProcessCounters>();
+}
+
+size_t Catalog::remove_counters() const { return folder_ ? store::remove_counters(*folder_) : 0; }
 
 }  // namespace polytrace::cli

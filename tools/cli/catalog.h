@@ -3,9 +3,11 @@
 
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "store/counter_file.h"
 #include "store/folder.h"
 
 namespace polytrace::cli {
@@ -29,6 +31,9 @@ struct Contents {
   std::vector<Unusable> unusable;
 };
 
+// Those that `typed` names whole, or else as their class, or else by any start. Throws if none.
+std::set<std::string> models_named(const std::set<std::string>& models, const std::string& typed);
+
 // `chosen` if it is not empty, else the default. Throws if the cache is off.
 std::filesystem::path cache_folder(const std::string& chosen);
 
@@ -48,6 +53,10 @@ class Catalog {
   std::vector<store::File> files_of(const std::string& id_prefix) const;
   Stored load(const std::string& id_prefix) const;
   bool remove(const store::File& file) const;
+
+  std::vector<store::ProcessCounters> counters() const;
+  // Those of the processes that have ended. Returns how many.
+  size_t remove_counters() const;
 
  private:
   std::optional<Stored> read(const store::File& file, store::Folder::Part part) const;

@@ -2,6 +2,7 @@
 
 #include <iostream>
 
+#include "enumerations.h"
 #include "graph/hasher.h"
 #include "text.h"
 
@@ -98,9 +99,17 @@ std::string GraphText::operands(std::span<const graph::Operand> operands) const 
 }
 
 std::string GraphText::line(const graph::Operation& operation) const {
+  std::vector<std::string> arguments;
+  for (const graph::Operand& one : operation.operands) {
+    const auto constant =
+        one.kind == graph::Operand::Kind::Number ? one.number.as_constant() : std::nullopt;
+    const int64_t* number = constant ? std::get_if<int64_t>(&*constant) : nullptr;
+    const std::string_view name =
+        number != nullptr ? enumerator_name(operation.name, arguments.size(), *number) : "";
+    arguments.push_back(name.empty() ? operand(one) : std::string(name));
+  }
   return (operation.results.empty() ? "" : operands(operation.results) + " = ") + operation.name +
-         "(" + operands(operation.operands) + ")" +
-         (operation.modes.empty() ? "" : " with " + operation.modes) +
+         "(" + join(arguments) + ")" + (operation.modes.empty() ? "" : " with " + operation.modes) +
          (operation.raises ? " raises" : "");
 }
 

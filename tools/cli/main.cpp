@@ -19,11 +19,13 @@ class CommandLine {
     app_.footer(
         "An ID may be any unique prefix. A MODEL may be its class or any unique prefix.\n\n"
         "Examples:\n"
+        "  polytrace why\n"
         "  polytrace ls\n"
         "  polytrace diff 3fa9 c07e\n"
         "  polytrace match unet --shape sample=2x4x150x157\n"
         "  polytrace map unet --svg map.svg");
     add_shared_options(app_);
+    add_why();
     add_inspection();
     add_size_queries();
     add_check();
@@ -65,6 +67,17 @@ class CommandLine {
     return command;
   }
 
+  void add_why() {
+    CLI::App& command =
+        verb("why", "Say how much of each model's time was replayed, and why not all", "unet --all",
+             [this] { why(catalog(), why_, output()); });
+    CLI::Option* model = command.add_option("MODEL", why_.model, "Only this model");
+    CLI::Option* all =
+        command.add_flag("--all", why_.all, "Every cause, and earlier processes too");
+    command.add_flag("--zero", why_.zero, "Remove the counters of the processes that have ended")
+        ->excludes(model, all);
+  }
+
   void add_inspection() {
     verb("ls", "List the entries, the most recently used first", "unet --json", [this] {
       list(catalog(), only_model_, output());
@@ -103,14 +116,20 @@ class CommandLine {
                               [this] { match(catalog(), model_, map_.shapes, output()); }))
         ->required();
 
-    CLI::App& command = verb("map", "Draw which graph serves each height and width",
-                             "unet --heights 8-23 --widths 8-39 --svg map.svg",
-                             [this] { map(catalog(), model_, map_, output()); });
+    CLI::App& command =
+        verb("map", "Draw which graph serves each height and width, or two other sizes",
+             "unet --heights 8-23 --widths 8-39 --svg map.svg",
+             [this] { map(catalog(), model_, map_, output()); });
     add_model_and_shapes(command);
-    command.add_option("--input", map_.input, "The input to vary (the first of rank 4 or more)")
+    command.add_option("--input", map_.input, "The input whose last two sizes vary")
         ->type_name("NAME");
-    command.add_option("--heights", map_.heights, "Its last size but one")->type_name("FIRST-LAST");
-    command.add_option("--widths", map_.widths, "Its last size")->type_name("FIRST-LAST");
+    command.add_option("--down", map_.down, "Another size to vary down the map")
+        ->type_name("NAME:DIM");
+    command.add_option("--across", map_.across, "Another size to vary across it")
+        ->type_name("NAME:DIM");
+    command.add_option("--heights", map_.heights, "The sizes down the map")
+        ->type_name("FIRST-LAST");
+    command.add_option("--widths", map_.widths, "The sizes across it")->type_name("FIRST-LAST");
     command.add_option("--step", map_.step, "The distance between sizes (1)")
         ->check(CLI::Range(1, 1 << 20));
     command.add_option("--svg", map_.svg, "Also draw it into this file")->type_name("FILE");
@@ -154,8 +173,9 @@ class CommandLine {
          [this] { clear(catalog(), output()); });
   }
 
-  CLI::App app_{"Inspect and maintain polytrace's disk cache, and check TorchScript files.",
-                "polytrace"};
+  CLI::App app_{
+      "Say why a model is slow, inspect and maintain the disk cache, and check TorchScript.",
+      "polytrace"};
   std::string folder_;
   bool json_ = false;
   std::string id_;
@@ -164,6 +184,7 @@ class CommandLine {
   std::optional<std::string> only_model_;
   std::optional<std::string> max_size_;
   std::optional<std::string> older_than_;
+  WhyOptions why_;
   MapOptions map_;
   CheckOptions check_;
   int status_ = 0;

@@ -1,9 +1,11 @@
-// Which graph serves each height and width.
+// Which graph serves each height and width, or each pair of two other sizes.
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <fstream>
 #include <system_error>
 
+#include "axes.h"
 #include "describe.h"
 #include "graph/hasher.h"
 #include "grid.h"
@@ -18,42 +20,32 @@ constexpr int64_t kMaxSide = 256;
 constexpr int64_t kDefaultSide = 24;
 constexpr int64_t kLargestSize = int64_t{1} << 40;
 
-// An entry that takes the inputs, with the symbol of the height. The width's is the next.
+// An entry that takes the inputs, with the symbols that vary down and across.
 struct Candidate {
   const Stored* entry;
   Call call;
-  int height_symbol;
+  std::array<int, 2> symbols;
 };
 
-std::string first_image_input(const std::vector<Stored>& entries) {
-  for (const Stored& entry : entries) {
-    const graph::Specialization& known = entry.specialization;
-    for (size_t input = 0; input < known.input_names.size(); ++input) {
-      if (known.graph->inputs[input].rank >= 4) return known.input_names[input];
-    }
-  }
-  throw std::runtime_error(entries[0].specialization.model +
-                           " has no input of rank 4 or more: choose one with --input");
-}
-
-std::vector<Candidate> candidates_among(const std::vector<Stored>& entries,
-                                        const std::string& input,
+std::vector<Candidate> candidates_among(const std::vector<Stored>& entries, const Axes& axes,
                                         const std::vector<Shape>& shapes) {
   std::vector<Candidate> found;
-  std::string objection = "it has no input named '" + input + "' of rank 2 or more";
+  std::string objection;
   for (const Stored& entry : entries) {
     Call call(entry.specialization);
-    const auto place = call.find_input(input);
-    if (!place || place->second < 2) continue;
+    const auto down = axes.down.symbol_in(call);
+    const auto across = axes.across.symbol_in(call);
+    if (!down || !across) continue;
     const bool fits = std::ranges::none_of(shapes, [&](const Shape& shape) {
       const auto misfit = call.give(shape);
       objection = misfit.value_or(objection);
       return misfit.has_value();
     });
-    if (fits) found.push_back({&entry, std::move(call), place->first + place->second - 2});
+    if (fits) found.push_back({&entry, std::move(call), {*down, *across}});
   }
   if (!found.empty()) return found;
-  throw std::runtime_error("cannot map " + entries[0].specialization.model + ": " + objection);
+  throw std::runtime_error("cannot map " + entries[0].specialization.model + ": " +
+                           (objection.empty() ? "no entry has both sizes" : objection));
 }
 
 // "8-23", "8..23", "8:23" or "8".
@@ -75,10 +67,10 @@ std::pair<int64_t, int64_t> parse_range(std::string_view text) {
 
 // Without a range, it starts a third of a side below the smallest of the candidates' sizes.
 std::vector<int64_t> axis(const std::string& range, int64_t step,
-                          const std::vector<Candidate>& candidates, int offset) {
+                          const std::vector<Candidate>& candidates, int direction) {
   int64_t first = kLargestSize;
   for (const Candidate& candidate : candidates) {
-    first = std::min(first, candidate.call.sizes()[candidate.height_symbol + offset]);
+    first = std::min(first, candidate.call.sizes()[candidate.symbols[direction]]);
   }
   first = std::max<int64_t>(first, 1);
   first -= step * std::min(kDefaultSide / 3, (first - 1) / step);
@@ -95,8 +87,8 @@ std::vector<int64_t> axis(const std::string& range, int64_t step,
 
 const Stored* server_of(std::vector<Candidate>& candidates, int64_t height, int64_t width) {
   for (Candidate& candidate : candidates) {
-    candidate.call.give(candidate.height_symbol, height);
-    candidate.call.give(candidate.height_symbol + 1, width);
+    candidate.call.give(candidate.symbols[0], height);
+    candidate.call.give(candidate.symbols[1], width);
     if (guards::admits(candidate.entry->specialization.guards, candidate.call.sizes())) {
       return candidate.entry;
     }
@@ -131,11 +123,10 @@ void map(const Catalog& catalog, const std::string& model, const MapOptions& opt
          Output output) {
   const std::vector<Stored> entries = catalog.heads(model);
   const std::string& name = entries[0].specialization.model;
-  const std::string input = options.input.empty() ? first_image_input(entries) : options.input;
-  auto candidates = candidates_among(entries, input, parse_shapes(options.shapes, entries));
+  const Axes axes = choose_axes(entries, options);
+  auto candidates = candidates_among(entries, axes, parse_shapes(options.shapes, entries));
 
-  Grid grid{name + ": " + input + ", height down, width across",
-            axis(options.heights, options.step, candidates, 0),
+  Grid grid{name + ": " + axes.text(), axis(options.heights, options.step, candidates, 0),
             axis(options.widths, options.step, candidates, 1)};
   Json cells = Json::array();
   for (const int64_t height : grid.heights) {
@@ -157,7 +148,9 @@ void map(const Catalog& catalog, const std::string& model, const MapOptions& opt
                       {"sizes", region.cells}});
   }
   print_json({{"model", name},
-              {"input", input},
+              {"input", axes.down.input},
+              {"down", axes.down.text()},
+              {"across", axes.across.text()},
               {"heights", grid.heights},
               {"widths", grid.widths},
               {"graphs", std::move(graphs)},

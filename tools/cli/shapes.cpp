@@ -126,9 +126,18 @@ void Call::collect_ties(const guards::Expr& condition) {
     for (const guards::Expr& part : condition.operands()) collect_ties(part);
   }
   if (condition.op() != guards::Op::Eq) return;
-  std::set<int> symbols;
-  collect_symbols(condition, symbols);
-  if (symbols.size() > 1) ties_.push_back({condition, {symbols.begin(), symbols.end()}});
+  std::set<int> left;
+  std::set<int> right;
+  collect_symbols(condition.operands()[0], left);
+  collect_symbols(condition.operands()[1], right);
+  Tie tie{condition};
+  std::ranges::set_union(left, right, std::back_inserter(tie.symbols));
+  for (const int a : left) {
+    for (const int b : right) {
+      if (sizes_[a] == sizes_[b]) tie.twins.insert(tie.twins.end(), {{a, b}, {b, a}});
+    }
+  }
+  if (tie.symbols.size() > 1) ties_.push_back(std::move(tie));
 }
 
 std::optional<std::pair<int, int>> Call::find_input(const std::string& name) const {
@@ -162,7 +171,17 @@ std::vector<int64_t> Call::sizes() const {
   std::vector<int64_t> sizes = sizes_;
   std::vector<bool> settled = given_;
   const auto is_open = [&](int symbol) { return !settled[symbol]; };
-  for (bool progress = true; progress;) {
+  // `tokens + words == token_ids + word_ids` has many solutions, and the example shows which is
+  // meant.
+  const auto follow_twin = [&](const Tie& tie) {
+    const auto twin = std::ranges::find_if(
+        tie.twins, [&](const auto& pair) { return settled[pair.first] && is_open(pair.second); });
+    if (twin == tie.twins.end()) return false;
+    sizes[twin->second] = sizes[twin->first];
+    settled[twin->second] = true;
+    return true;
+  };
+  for (bool progress = true; progress || std::ranges::any_of(ties_, follow_twin);) {
     progress = false;
     for (const Tie& tie : ties_) {
       if (std::ranges::count_if(tie.symbols, is_open) != 1) continue;

@@ -37,6 +37,7 @@ class Call {
   struct Tie {
     guards::Expr equality;
     std::vector<int> symbols;
+    std::vector<std::pair<int, int>> twins;  // on opposite sides, and equal in the example
   };
 
   void collect_ties(const guards::Expr& condition);

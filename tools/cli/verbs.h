@@ -11,6 +11,13 @@ namespace polytrace::cli {
 
 enum class Output : uint8_t { Text, Json };
 
+struct WhyOptions {
+  std::optional<std::string> model;
+  bool all = false;
+  bool zero = false;
+};
+void why(const Catalog& catalog, const WhyOptions& options, Output output);
+
 void list(const Catalog& catalog, const std::optional<std::string>& model, Output output);
 void show(const Catalog& catalog, const std::string& id, Output output);
 void stats(const Catalog& catalog, Output output);
@@ -26,6 +33,8 @@ void match(const Catalog& catalog, const std::string& model, const std::vector<s
 struct MapOptions {
   std::vector<std::string> shapes;
   std::string input;
+  std::string down;
+  std::string across;
   std::string heights;
   std::string widths;
   int64_t step = 1;

@@ -1,6 +1,7 @@
 polytrace_test(
   store_test
   SOURCES cli_parts_test.cpp
+          counters_test.cpp
           damage_test.cpp
           entry_test.cpp
           folder_test.cpp
