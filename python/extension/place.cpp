@@ -120,7 +120,7 @@ std::string describe_submodule(PyObject* root, PyObject* module) {
   std::unordered_set<PyObject*> seen;
   std::vector<std::string_view> path;
   const bool is_found = root != nullptr && find_path(root, module, seen, path);
-  return (is_found ? "`" + c10::Join(".", path) + "`, a " : "a ") + class_name(module);
+  return "the " + class_name(module) + (is_found ? " `" + c10::Join(".", path) + "`" : "");
 }
 
 }  // namespace polytrace::python

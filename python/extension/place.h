@@ -22,7 +22,7 @@ struct Place {
 // Runs no Python code.
 Place current_place();
 
-// "`blocks.1.attention`, a CrossAttention". Either may be null.
+// "the CrossAttention `blocks.1.attention`". Either may be null.
 std::string describe_submodule(PyObject* root, PyObject* module);
 
 }  // namespace polytrace::python

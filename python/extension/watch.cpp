@@ -283,6 +283,8 @@ void Watch::on_any_builtin(PyFrameObject* frame, PyObject* callee, PyObject* arg
   if (is_method_of_a_value(function.ptr(), first)) return;
   // Python's trusted code may be running what the model has handed it, as in `Counter(map(f, x))`.
   const std::string_view caller = text_of(module_name_of(frame));
+  // An abstract class searches its subclasses so, and its answer is guarded.
+  if (caller == "abc" && std::string_view(definition->ml_name) == "__subclasses__") return;
   on_builtin(frame, function.ptr(),
              kind_of(frame) == Code::Model ||
                  !(caller.starts_with("torch.") || caller.starts_with("polytrace.")));

@@ -361,7 +361,7 @@ def purity_of(function: Callable[..., object]) -> Purity:
         # Operators and built-in functions call the special methods.
         is_special = name.startswith("__") and name != "__setstate__"
         pure = owner.__name__ in _PURE_CLASSES or is_special
-        pure = pure and is_library(module) and name != "locked"
+        pure = pure and is_library(module) and name not in ("locked", "__subclasses__")
     elif module == "builtins":
         pure = name not in _IMPURE_BUILTINS
     else:

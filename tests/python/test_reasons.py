@@ -1,5 +1,6 @@
 """`explain` and `polytrace why` lead a user to the line that costs time, and say what to do."""
 
+import abc
 import importlib
 import inspect
 import os
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 import polytrace
-from pairs import Net, picture, run_python
+from pairs import Net, Pair, picture, run_python
 from test_architectures import flux
 from test_cli import cli, data
 from test_pipelines import text_to_image
@@ -45,7 +46,7 @@ def test_a_reason_names_the_package_the_way_there_the_submodule_and_a_remedy(cap
     assert re.search(r"side effects: .*  \(psutil/\w+\.py:\d+\)", found[1])
     assert re.fullmatch(
         rf"from free_memory \({line_of(free_memory, 1)}\), thrifty \({line_of(thrifty, 1)}\), "
-        r"forward \(test_regions.py:\d+\), in `blocks.1`, a Block",
+        r"forward \(test_regions.py:\d+\), in the Block `blocks.1`",
         found[2],
     )
     assert found[3].startswith("Make that call outside the model")
@@ -95,6 +96,22 @@ def test_time_goes_to_the_submodule_that_spends_it():
     share = int(re.search(r"(\d+)%  eager in submodules because .*time.sleep", text)[1])
     assert (share + 1) / 100 * (float(total) + 0.05) / (1000 if unit == "ms" else 1) >= 20 * 0.02
     assert 96 <= sum(map(int, re.findall(r"(\d+)%  ", text))) <= 104
+
+
+def test_only_a_real_search_of_subclasses_is_a_reason():
+    """einops names `__subclasses__` in code that it runs once."""
+
+    class Backend(abc.ABC):  # noqa: B024
+        pass
+
+    def rest(self, x, searches):
+        count = len(searches(Backend)) if searches else 1 + isinstance(x, Backend)
+        return x * (count or len(Backend.__subclasses__()))
+
+    pair = Pair(Net(rest))
+    pair.replays(picture(), None)
+    for searches in (lambda kind: (), lambda kind: next(map(type.__subclasses__, [kind])) or [1]):
+        Pair(Net(rest)).falls_back(picture(), searches, because="side effects: type.__subclasses__")
 
 
 def test_a_step_cache_is_named_by_its_file():

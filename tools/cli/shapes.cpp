@@ -126,18 +126,20 @@ void Call::collect_ties(const guards::Expr& condition) {
     for (const guards::Expr& part : condition.operands()) collect_ties(part);
   }
   if (condition.op() != guards::Op::Eq) return;
-  std::set<int> left;
-  std::set<int> right;
-  collect_symbols(condition.operands()[0], left);
-  collect_symbols(condition.operands()[1], right);
-  Tie tie{condition};
-  std::ranges::set_union(left, right, std::back_inserter(tie.symbols));
-  for (const int a : left) {
-    for (const int b : right) {
-      if (sizes_[a] == sizes_[b]) tie.twins.insert(tie.twins.end(), {{a, b}, {b, a}});
+  std::set<int> symbols;
+  collect_symbols(condition, symbols);
+  if (symbols.size() < 2) return;
+  Tie tie{condition, {symbols.begin(), symbols.end()}};
+  for (const int a : symbols) {
+    for (const int b : symbols) {
+      if (a == b || sizes_[a] != sizes_[b]) continue;
+      std::vector<int64_t> grown = sizes_;
+      grown[b] = ++grown[a];
+      if (guards::admits(std::vector{guards::Guard{condition}}, grown))
+        tie.twins.emplace_back(a, b);
     }
   }
-  if (tie.symbols.size() > 1) ties_.push_back(std::move(tie));
+  ties_.push_back(std::move(tie));
 }
 
 std::optional<std::pair<int, int>> Call::find_input(const std::string& name) const {

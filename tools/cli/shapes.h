@@ -37,7 +37,7 @@ class Call {
   struct Tie {
     guards::Expr equality;
     std::vector<int> symbols;
-    std::vector<std::pair<int, int>> twins;  // on opposite sides, and equal in the example
+    std::vector<std::pair<int, int>> twins;  // equal in the example, and free to grow together
   };
 
   void collect_ties(const guards::Expr& condition);
