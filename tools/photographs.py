@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from matplotlib import cbook
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 SAMPLE_CREDIT = "Grace Hopper, a U.S. Navy photograph from matplotlib's sample data"
@@ -17,6 +16,8 @@ class UnreadablePictureError(Exception):
 
 
 def sample_path() -> Path:
+    from matplotlib import cbook  # which the demo of seeded models does without
+
     return Path(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
 
 

@@ -3,6 +3,8 @@
 import importlib.metadata
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +13,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from test_docs import EXAMPLES
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = os.environ.get("POLYTRACE_BUILD_DIR")
@@ -37,10 +41,8 @@ print(polytrace.__file__)
 USER_PROJECT = """
 cmake_minimum_required(VERSION 3.22)
 project(user CXX)
-find_package(polytrace 0.1 REQUIRED)
-add_executable(user user.cpp)
-target_link_libraries(user PRIVATE polytrace::polytrace)
-"""
+add_executable(app user.cpp)
+""" + next(example.code for example in EXAMPLES if example.language == "cmake")
 
 USER_PROGRAM = """
 #include <ATen/ops/ones.h>
@@ -63,6 +65,30 @@ def output_of(*command, **options):
     result = attempt(*command, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+DEMO_SCRIPT = """
+import torch, models, polytrace
+torch.set_grad_enabled(False)
+plain, unet = models.unet(), polytrace.wrap(models.unet(), cache_dir="cache")
+for size in [(16, 16), (16, 16), (15, 17), (15, 17)]:
+    inputs = models.unet_inputs(*size)
+    torch.testing.assert_close(unet(*inputs).sample, plain(*inputs).sample, rtol=0, atol=1e-4)
+assert polytrace.stats(unet).replays == 2
+polytrace.export(unet, "unet.pt")
+print(open("/proc/self/maps").read())
+"""
+
+
+def check_demo(python, scripts, folder):
+    """Runs the demo's UNet and both programs. Returns the files that Python had loaded."""
+    shutil.copy(ROOT / "tools/models.py", folder)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    maps = output_of(python, "-c", DEMO_SCRIPT, cwd=folder, env=environment)
+    why = output_of(scripts / "polytrace", "why", "--cache-dir", "cache", cwd=folder)
+    assert "UNet2DConditionModel.forward: 2 replays" in why
+    assert "% 4 == 0" in output_of(scripts / "polytrace", "show", "unet.pt", cwd=folder)
+    return {Path(line.split()[-1]) for line in maps.splitlines()}
 
 
 def check_install(python, scripts, folder):
@@ -139,27 +165,55 @@ def test_a_cpp_project_finds_a_moved_install(tmp_path):
     build = tmp_path / "build"
     output_of("cmake", "-S", tmp_path, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}", LIBTORCH)
     output_of("cmake", "--build", build)
-    assert output_of(build / "user") == "5 after 1 replay"
-    libraries = [line.split()[0] for line in output_of("ldd", build / "user").splitlines()]
+    assert output_of(build / "app") == "5 after 1 replay"
+    libraries = [line.split()[0] for line in output_of("ldd", build / "app").splitlines()]
     assert "libpolytrace.so" in libraries
     assert not any("python" in library for library in libraries)
 
 
-@compiles_everything
-@pytest.mark.parametrize("source", ["clone", "sdist", "git URL", "wheel"])
-def test_pip_installs_the_last_commit(source, tmp_path):
-    # A new environment that borrows this one's PyTorch and build tools.
-    prefix = tmp_path / "environment"
+def borrowing_environment(prefix):
+    """Makes one that has this one's PyTorch and build tools, and returns its Python."""
     venv.create(prefix, symlinks=True)
     python = prefix / "bin/python"
-    packages = output_of(python, "-c", "import site; print(site.getsitepackages()[0])").strip()
+    packages = Path(
+        output_of(python, "-c", "import site; print(site.getsitepackages()[0])").strip()
+    )
     borrowed = {
         str(importlib.metadata.distribution(name).locate_file(""))
         for name in ("torch", "pip", "scikit-build-core")
     }
-    Path(packages, "borrowed.pth").write_text("\n".join(borrowed))
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    (packages / "torch").symlink_to(Path(torch.__file__).parent)
+    return python
 
-    # These let the four builds share their compiled objects.
+
+@compiles_everything
+def test_the_wheel_brings_its_libraries_and_names_its_pytorch(tmp_path):
+    wheel = Path(output_of(ROOT / "run", "wheel").strip())
+    release = torch.__version__.partition("+")[0]
+    assert f"+torch{release}-" in wheel.name and "manylinux" in wheel.name
+    prefix = tmp_path / "environment"
+    python = borrowing_environment(prefix)
+    output_of(
+        python, "-m", "pip", "install", "--no-index", "--no-deps", "--ignore-installed", wheel
+    )
+    (metadata,) = prefix.glob("lib/*/site-packages/polytrace-*/METADATA")
+    assert f"Requires-Dist: torch=={release}\n" in metadata.read_text()
+    loaded = check_demo(python, prefix / "bin", tmp_path)
+    for program in prefix.glob("lib/*/site-packages/polytrace.scripts/*"):
+        loaded |= set(map(Path, re.findall(r"=> (\S+)", output_of("ldd", program))))
+    brought = [path for path in loaded if re.match("lib(spdlog|fmt|hwy|polytrace)", path.name)]
+    assert len(brought) >= 4 and all(path.is_relative_to(prefix) for path in brought)
+    assert not list(prefix.glob("lib/*/site-packages/polytrace*/lib[tcg]*"))  # none of PyTorch's
+
+
+@compiles_everything
+@pytest.mark.parametrize("source", ["clone", "sdist", "git URL"])
+def test_pip_installs_the_last_commit(source, tmp_path):
+    prefix = tmp_path / "environment"
+    python = borrowing_environment(prefix)
+
+    # These let the builds share their compiled objects.
     environment = os.environ | {
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CCACHE_BASEDIR": str(tmp_path),
@@ -178,9 +232,7 @@ def test_pip_installs_the_last_commit(source, tmp_path):
         script = f"import scikit_build_core.build as b; b.build_sdist({str(tmp_path)!r})"
         output_of(python, "-c", script, cwd=clone)
         (target,) = tmp_path.glob("*.tar.gz")
-    if source == "wheel":
-        pip("wheel", clone)
-        (target,) = tmp_path.glob("*.whl")
     pip("install", "--ignore-installed", target)
     clone.rename(tmp_path / "gone")
     assert check_install(python, prefix / "bin", tmp_path).is_relative_to(prefix)
+    check_demo(python, prefix / "bin", tmp_path)
