@@ -77,24 +77,6 @@ bool is_method_of_a_value(PyObject* function, PyObject* first_argument) {
 
 }  // namespace
 
-std::string model_line() {
-  std::string innermost;
-  py::object at = borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (at) {
-    auto* frame = reinterpret_cast<PyFrameObject*>(at.ptr());
-    PyObject* module = module_name_of(frame);
-    const std::string_view name = text_of(module);
-    if (name.starts_with("polytrace.")) break;
-    std::string line = format_line(code_of(frame), PyFrame_GetLineNumber(frame));
-    if (!policy::is_library(module)) return line;
-    if (innermost.empty() || name.starts_with("torch.nn.modules.")) {
-      if (name != "torch.nn.modules.module") innermost = std::move(line);
-    }
-    at = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
-  }
-  return innermost;
-}
-
 Watch::Watch(Snapshot& snapshot, Findings& findings)
     : snapshot_(snapshot),
       findings_(findings),
@@ -301,6 +283,8 @@ void Watch::on_any_builtin(PyFrameObject* frame, PyObject* callee, PyObject* arg
   if (is_method_of_a_value(function.ptr(), first)) return;
   // Python's trusted code may be running what the model has handed it, as in `Counter(map(f, x))`.
   const std::string_view caller = text_of(module_name_of(frame));
+  // An abstract class searches its subclasses so, and its answer is guarded.
+  if (caller == "abc" && std::string_view(definition->ml_name) == "__subclasses__") return;
   on_builtin(frame, function.ptr(),
              kind_of(frame) == Code::Model ||
                  !(caller.starts_with("torch.") || caller.starts_with("polytrace.")));
@@ -323,7 +307,8 @@ void Watch::on_builtin(PyFrameObject* frame, PyObject* function, bool is_judged)
 }
 
 void Watch::refuse(Reason reason, std::string detail) {
-  findings_.refusal = {reason, std::move(detail), model_line()};
+  findings_.refusal = {reason, std::move(detail),
+                       findings_.places.emplace_back(current_place()).line};
 }
 
 }  // namespace polytrace::python

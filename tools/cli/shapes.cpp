@@ -128,7 +128,18 @@ void Call::collect_ties(const guards::Expr& condition) {
   if (condition.op() != guards::Op::Eq) return;
   std::set<int> symbols;
   collect_symbols(condition, symbols);
-  if (symbols.size() > 1) ties_.push_back({condition, {symbols.begin(), symbols.end()}});
+  if (symbols.size() < 2) return;
+  Tie tie{condition, {symbols.begin(), symbols.end()}};
+  for (const int a : symbols) {
+    for (const int b : symbols) {
+      if (a == b || sizes_[a] != sizes_[b]) continue;
+      std::vector<int64_t> grown = sizes_;
+      grown[b] = ++grown[a];
+      if (guards::admits(std::vector{guards::Guard{condition}}, grown))
+        tie.twins.emplace_back(a, b);
+    }
+  }
+  ties_.push_back(std::move(tie));
 }
 
 std::optional<std::pair<int, int>> Call::find_input(const std::string& name) const {
@@ -162,7 +173,17 @@ std::vector<int64_t> Call::sizes() const {
   std::vector<int64_t> sizes = sizes_;
   std::vector<bool> settled = given_;
   const auto is_open = [&](int symbol) { return !settled[symbol]; };
-  for (bool progress = true; progress;) {
+  // `tokens + words == token_ids + word_ids` has many solutions, and the example shows which is
+  // meant.
+  const auto follow_twin = [&](const Tie& tie) {
+    const auto twin = std::ranges::find_if(
+        tie.twins, [&](const auto& pair) { return settled[pair.first] && is_open(pair.second); });
+    if (twin == tie.twins.end()) return false;
+    sizes[twin->second] = sizes[twin->first];
+    settled[twin->second] = true;
+    return true;
+  };
+  for (bool progress = true; progress || std::ranges::any_of(ties_, follow_twin);) {
     progress = false;
     for (const Tie& tie : ties_) {
       if (std::ranges::count_if(tie.symbols, is_open) != 1) continue;
