@@ -1,6 +1,7 @@
 #include "sweeping/sweep.h"
 
 #include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/allclose.h>
 #include <c10/core/GradMode.h>
@@ -35,8 +36,25 @@ Tensors run_eagerly(const Run& run, const Tensors& inputs) {
   return run_afresh(run, inputs);
 }
 
+// In 16 bits eager is itself a percent or two from the true result, and other kernels round in
+// other places. That holds for a wider result too, if the inputs or autocast are that narrow.
+double tolerance_for(const at::Tensor& result, const Example& example) {
+  if (example.has_eagers_kernels) return result.element_size() < 4 ? 1e-2 : 1e-4;
+  const c10::DeviceType device = result.device().type();
+  const auto involves = [&](c10::ScalarType type) {
+    return result.scalar_type() == type ||
+           std::ranges::count(example.inputs, type, &at::Tensor::scalar_type) != 0 ||
+           (at::autocast::is_autocast_available(device) &&
+            at::autocast::is_autocast_enabled(device) &&
+            at::autocast::get_autocast_dtype(device) == type);
+  };
+  return involves(at::kBFloat16)                            ? 0.2
+         : involves(at::kHalf) || result.element_size() < 4 ? 0.03
+                                                            : 1e-4;
+}
+
 // Empty if there is none beyond rounding.
-std::string difference(const Tensors& got, const Tensors& wanted) {
+std::string difference(const Tensors& got, const Tensors& wanted, const Example& example) {
   if (got.size() != wanted.size()) {
     return c10::str("it returns ", got.size(), " tensors, not ", wanted.size());
   }
@@ -51,7 +69,7 @@ std::string difference(const Tensors& got, const Tensors& wanted) {
       const at::Tensor magnitudes = wanted[i].abs().nan_to_num(0, 0, 0);
       const at::Tensor others = magnitudes.masked_select(magnitudes.gt(0));
       if (others.numel() != 0) typical = others.median().item<double>();
-      relative = wanted[i].element_size() < 4 ? 1e-2 : 1e-4;
+      relative = tolerance_for(wanted[i], example);
     }
     if (!at::allclose(got[i].to(wanted[i].device()), wanted[i], relative, relative * typical,
                       /*equal_nan=*/true)) {
@@ -132,7 +150,7 @@ Trial compare(const std::function<Example()>& make_example,
     } catch (const std::exception& error) {
       return {Verdict::Crashes, gist_of(error)};
     }
-    std::string detail = example.model ? difference(got, wanted) : "";
+    std::string detail = example.model ? difference(got, wanted, example) : "";
     if (!detail.empty()) return {Verdict::Wrong, std::move(detail)};
   }
   return {};

@@ -31,6 +31,7 @@ struct Example {
   Tensors inputs;
   Run model;  // unset if there is none, so that only crashes are found
   Run subject;
+  bool has_eagers_kernels = false;  // as a plain trace does
 };
 
 struct Subject {

@@ -89,6 +89,7 @@ class Examiner {
     const auto make_example = [&] {
       example = checked_.example_at(size);
       if (example.model) example.subject = trace_;
+      example.has_eagers_kernels = true;
       return example;
     };
     Trial trial = sweeping::compare(make_example, [](int /*calls*/) { return false; });

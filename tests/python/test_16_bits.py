@@ -157,3 +157,12 @@ def test_verify_goes_by_the_narrowest_type_in_the_call():
     unet, inputs = models.unet().bfloat16(), cast(models.unet_inputs(9, 11), torch.bfloat16)
     call = polytrace.wrap(lambda *inputs: unet(*inputs).sample.float(), verify=True)
     assert torch.equal(call(*inputs), call(*inputs)) and polytrace.stats(call).replays == 1
+
+
+@both_types
+def test_a_sweep_tells_rounding_from_a_wrong_branch(dtype):
+    unet, sizes = models.unet().to(dtype), [(16, 16), (19, 23)]
+    inputs = lambda height, width: cast(models.unet_inputs(height, width), dtype)  # noqa: E731
+    polytrace.sweep(unet, inputs, sizes).assert_ok()
+    flipped = lambda x, *rest: unet(x.flip(3) if x.size(2) % 2 else x, *rest)  # noqa: E731
+    assert polytrace.sweep(unet, inputs, sizes, subject=flipped).wrong == [(19, 23)]
