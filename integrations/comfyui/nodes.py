@@ -14,7 +14,7 @@ KEY = "polytrace"
 
 
 class StandIn(torch.nn.Module):
-    """Is wrapped in place of a module, which all of ComfyUI's clones share and so must stay plain."""
+    """Is wrapped in place of a module that ComfyUI's clones share, which must stay plain."""
 
     model: Any
 

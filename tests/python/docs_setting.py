@@ -101,7 +101,7 @@ def make_files(folder, root):
     trace(Denoiser(), models.unet_inputs(8, 8)).save(str(folder / "unet.pt"))
     shutil.copytree(root / "examples", folder / "examples")
 
-    cache = shutil.copytree(root / "tests/fixtures/cache-format-2", folder / "cache")
+    cache = shutil.copytree(root / "tests/fixtures/cache-format-1", folder / "cache")
     cache.chmod(0o700)
     model = polytrace.wrap(models.unet(), cache_dir=cache)
     for _ in range(3):

@@ -88,7 +88,7 @@ def check_demo(python, scripts, folder):
     why = output_of(scripts / "polytrace", "why", "--cache-dir", "cache", cwd=folder)
     assert "UNet2DConditionModel.forward: 2 replays" in why
     assert "% 4 == 0" in output_of(scripts / "polytrace", "show", "unet.pt", cwd=folder)
-    return {Path(line.split()[-1]) for line in maps.splitlines()}
+    return set(map(Path, re.findall(r" (/\S+)", maps)))
 
 
 def check_install(python, scripts, folder):
