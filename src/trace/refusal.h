@@ -74,7 +74,7 @@ struct Refusal {
   std::string detail;
   std::string source;     // "package/file.py:12"
   bool is_setup = false;  // the model filled in state that it lacked, as it may do only once
-  std::string trail;  // how the model came there: "from forward (net.py:8), in `blocks.1`, a Block"
+  std::string trail;      // how the model came there: "from forward (net.py:8), in the Block `b`"
 
   std::string text() const {
     return std::string(describe(reason)) + (detail.empty() ? "" : ": " + detail) +
