@@ -9,6 +9,7 @@ Size = tuple[int, ...]
 Range = int | tuple[int, int] | list[int] | range | set[int] | frozenset[int]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 _SIDES = range(8, 257)
 _MOST_VALUES = 1 << 16
 
@@ -43,7 +44,10 @@ class Inputs:
             _axis_of(parameter, ranges or {}) if sizes is None else Axis(parameter.name, [1], 1)
             for parameter in self.parameters
         ]
-        if self.sizes and max(map(len, self.sizes)) > len(self.axes):
+        longest = max(map(len, self.sizes or [()]))
+        if longest == 2 and self.parameters and self.parameters[0].kind != _KEYWORD_ONLY:
+            self.parameters = _by_position(self.parameters[:2]) if len(self.axes) > 1 else []
+        elif longest > len(self.axes):
             self.parameters = []  # so all go by position
 
     def __call__(self, *size: int) -> Call:
@@ -76,11 +80,21 @@ def _parameters_of(
             f"ranges names {unknown[0]!r}, but the parameters of inputs are "
             + (", ".join(p.name for p in named) or "none")
         )
-    return [
+    axes = [
         p
         for p in named
-        if p.name in ranges or p.default is p.empty or (type(p.default) is int and p.default > 0)
+        if p.name in ranges
+        or p.default is p.empty
+        or (type(p.default) is int and p.default > 0)
+        or (p.default is None and p.name in ("height", "width"))
     ]
+    # A decorator may pass on only what comes by position.
+    leading = [p for p, same in zip(axes, named, strict=False) if p is same]
+    return _by_position(leading) + axes[len(leading) :]
+
+
+def _by_position(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
+    return [p if p.kind == _KEYWORD_ONLY else p.replace(kind=p.POSITIONAL_ONLY) for p in parameters]
 
 
 def _axis_of(parameter: inspect.Parameter, ranges: Mapping[str, Range]) -> Axis:

@@ -86,15 +86,15 @@ def sweep(
     if subject is None:
         with wrapped_for_now(model) as wrapped:
             entry, engines = entry_of(wrapped), list(engines_of(wrapped).values())
-            example = examples_of(given, entry, entry)
+            example = examples_of(given, entry, entry, numbers=True)
             return CheckReport(**_C.sweep(example, given, scout_of(entry), None, engines))
     if not callable(subject):
         raise TypeError(f"subject must be callable, not {type(subject).__name__}")
     entry = entry_of(model)
     tested = getattr(subject, "decode", subject) if is_autoencoder(model) else subject
-    example = examples_of(given, entry, tested, takes_only_tensors(subject))
     # TorchScript's interpreter pins every size, so its branches cannot be found.
     has_code = not (is_script(subject) or takes_only_tensors(subject))
+    example = examples_of(given, entry, tested, takes_only_tensors(subject), numbers=has_code)
     subject_scout = scout_of(tested) if has_code else None
     return CheckReport(**_C.sweep(example, given, scout_of(entry), subject_scout, []))
 
@@ -199,8 +199,12 @@ def examples_of(
     model: Callable[..., Any] | None,
     subject: Callable[..., Any] | None,
     subject_takes_only_tensors: bool = False,
+    numbers: bool = False,
 ) -> Callable[..., tuple[_Tensors, _Run | None, _Run | None]]:
-    """From a size to the tensors of its call, and the two as functions of such tensors."""
+    """From a size to the tensors of its call, and the two as functions of such tensors.
+
+    With `numbers` their results include numbers and arrays, which TorchScript does not return.
+    """
 
     def example(*size: int) -> tuple[_Tensors, _Run | None, _Run | None]:
         leaves, nesting = _pytree.tree_flatten(inputs(*size))
@@ -215,7 +219,7 @@ def examples_of(
                 given = iter(tensors)
                 filled = [next(given) if torch.is_tensor(leaf) else _fresh(leaf) for leaf in leaves]
                 args, kwargs = _pytree.tree_unflatten(filled, nesting)
-                return list(_tensors_in(function(*args, **kwargs), set()))
+                return list(_tensors_in(function(*args, **kwargs), set(), numbers))
 
             return run
 
@@ -230,13 +234,18 @@ def _fresh(leaf: object) -> object:
     return leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
 
 
-def _tensors_in(result: object, seen: set[int]) -> Iterator[torch.Tensor]:
+def _tensors_in(result: object, seen: set[int], numbers: bool = False) -> Iterator[torch.Tensor]:
     if isinstance(result, torch.Tensor):
         yield result
+    elif numbers and (isinstance(result, int | float | complex) or hasattr(result, "__array__")):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # no tensor can hold it
+            yield torch.tensor(result)
     elif id(result) not in seen and not callable(result):
         seen.add(id(result))
         items = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
         if not items and dataclasses.is_dataclass(result):  # one with slots
             items = {f.name: getattr(result, f.name) for f in dataclasses.fields(result)}
+        if numbers and type(result) is dict:
+            items = dict(sorted(result.items(), key=lambda item: repr(item[0])))
         for item in result if isinstance(result, tuple | list) else items.values():
-            yield from _tensors_in(item, seen)
+            yield from _tensors_in(item, seen, numbers)

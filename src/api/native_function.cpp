@@ -283,7 +283,7 @@ runtime::WatchResult force_watch(const NativeFunction& native, const Invocation&
 
 Stats NativeFunction::stats() const { return wrapping_->function.stats(); }
 std::string NativeFunction::explain(ExplainOptions options) const {
-  return wrapping_->function.explain(options.plans);
+  return wrapping_->function.explain(options.plans, options.full);
 }
 
 }  // namespace polytrace::detail

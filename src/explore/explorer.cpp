@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <random>
 #include <set>
 
 #include "explore/wording.h"
@@ -322,6 +323,35 @@ std::vector<Size> Explorer::telling_sizes() {
   examples.resize(1);
   examples.insert(examples.end(), sizes.begin(), sizes.end());
   return examples;
+}
+
+std::vector<Size> Explorer::crossings_with(const Explorer& other) {
+  std::vector<Size> sizes;
+  if (branches_.size() < 2 || other.branches_.size() < 2) return sizes;
+  for (size_t i = 0; i < std::min(branches_.size() * other.branches_.size(), kMostBoundarySizes);
+       ++i) {
+    const Region both = conditions_of(branches_[i % branches_.size()].guards) +
+                        conditions_of(other.branches_[i / branches_.size()].guards);
+    if (const auto size = search_.smallest(both, {})) sizes.push_back(*size);
+  }
+  return sizes;
+}
+
+std::vector<Size> Explorer::scattered_sizes(size_t count) const {
+  constexpr double kTimesTheExample = 32;
+  constexpr int kDraws = 4096;
+  const Ranges& axes = space_.axes();
+  const Size example = has_branches() ? branches_[0].example : example_in(axes);
+  std::vector<Size> sizes(axes.size(), example);
+  for (size_t axis = 0; axis < axes.size(); ++axis)
+    sizes[axis].values[axis] = axes[axis].values.back();
+  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed)
+  for (int draw = 0; draw < kDraws && sizes.size() < axes.size() + count; ++draw) {
+    Size size;
+    for (const Axis& axis : axes) size.values.push_back(axis.values[random() % axis.values.size()]);
+    if (bulk_of(size) <= kTimesTheExample * bulk_of(example)) sizes.push_back(std::move(size));
+  }
+  return sizes;
 }
 
 }  // namespace polytrace::explore

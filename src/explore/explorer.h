@@ -37,6 +37,10 @@ class Explorer {
   // Two of each branch, one of each hole, and both sides of each boundary. The first that ran comes
   // first.
   std::vector<Size> telling_sizes();
+  // The smallest size at which each branch meets each of another's over the same inputs.
+  std::vector<Size> crossings_with(const Explorer& other);
+  // For what guards cannot show: the top of each axis, and so many seeded sizes that are not large.
+  std::vector<Size> scattered_sizes(size_t count) const;
 
  private:
   struct Branch {

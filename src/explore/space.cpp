@@ -232,7 +232,17 @@ std::vector<Size> Space::trial_sizes() {
 
 void Space::test_laws() {
   const std::vector<Size> trials = trial_sizes();
-  for (const Size& trial : trials) {
+  // A flag that passes a threshold does so at the far corner, if anywhere.
+  std::vector<Size> for_form = trials;
+  Size corner;
+  auto elements = static_cast<double>(at_base_->elements);
+  for (const Axis& axis : axes_) {
+    elements *= static_cast<double>(axis.values.back()) /
+                static_cast<double>(std::max<int64_t>(base_[corner.values.size()], 1));
+    corner.values.push_back(axis.values.back());
+  }
+  if (elements <= kElementsAlongAnAxis) for_form.push_back(corner);
+  for (const Size& trial : for_form) {
     Size without_form_axes = trial;
     for (size_t axis = 0; axis < axes_.size(); ++axis) {
       if (has_axis(form_axes_, axis)) without_form_axes.values[axis] = base_[axis];

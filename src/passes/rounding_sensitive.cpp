@@ -2,6 +2,15 @@
 #include "passes/rewrite.h"
 
 namespace polytrace::passes {
+namespace {
+
+// Quantization that is simulated in floats.
+bool rounds(const Node& node) {
+  const std::string& name = node.op.operator_name().name;
+  return name.starts_with("aten::round") || name.find("fake_quantize") != std::string::npos;
+}
+
+}  // namespace
 
 std::vector<bool> find_rounding_sensitive(const Program& program) {
   std::vector<bool> sensitive(program.values.size());
@@ -37,7 +46,7 @@ bool quantizes_activations(const Program& program) {
     if (stage == kInput && !node.is(kElementwise | kView)) stage = kComputed;
     const bool goes_on = !all_values(node.results, [&](ValueId id) {
       const c10::ScalarType type = program.values[id].dtype;
-      const bool is_narrow = c10::elementSize(type) == 1;
+      const bool is_narrow = c10::elementSize(type) == 1 || (stage == kComputed && rounds(node));
       stages[id] = type == at::kBool                 ? kOther
                    : is_narrow && stage >= kComputed ? kQuantized
                                                      : stage;

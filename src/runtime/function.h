@@ -59,7 +59,7 @@ class Function {
   const Report& report() const { return report_; }
   Stats stats() const { return report_.stats(cache_); }
   std::vector<uint64_t> graph_hashes() const { return cache_.graph_hashes(); }
-  std::string explain(bool plans, bool full = true);
+  std::string explain(bool plans, bool full);
   std::string explain_graphs(bool plans);
 
  private:

@@ -12,6 +12,7 @@
 
 #include "explore/progress.h"
 #include "explore/wording.h"
+#include "ir/program.h"
 #include "trace/interception.h"
 
 namespace polytrace::sweeping {
@@ -23,6 +24,18 @@ using explore::gist_of;
 constexpr int kLeastCalls = 2;
 constexpr int kMostCallsForAReplay = 6;
 
+// What a call returned, and then its inputs as it left them. A later call may write to either.
+Tensors effects_of(const Run& run, const Tensors& inputs) {
+  return run_afresh(
+      [&](const Tensors& copies) {
+        Tensors effects = run(copies);
+        effects.insert(effects.end(), copies.begin(), copies.end());
+        for (at::Tensor& effect : effects) effect = effect.clone();
+        return effects;
+      },
+      inputs);
+}
+
 // Wrapped models stand aside inside a watch, and an abandoned one changes nothing else.
 Tensors run_eagerly(const Run& run, const Tensors& inputs) {
   struct Idle final : trace::Interceptor {
@@ -33,7 +46,7 @@ Tensors run_eagerly(const Run& run, const Tensors& inputs) {
   } idle;
   const trace::Interception interception(idle);
   trace::Interception::abandon();
-  return run_afresh(run, inputs);
+  return effects_of(run, inputs);
 }
 
 // In 16 bits eager is itself a percent or two from the true result, and other kernels round in
@@ -55,8 +68,9 @@ double tolerance_for(const at::Tensor& result, const Example& example) {
 
 // Empty if there is none beyond rounding.
 std::string difference(const Tensors& got, const Tensors& wanted, const Example& example) {
+  const size_t results = wanted.size() - example.inputs.size();
   if (got.size() != wanted.size()) {
-    return c10::str("it returns ", got.size(), " tensors, not ", wanted.size());
+    return c10::str("it returns ", got.size() - example.inputs.size(), " tensors, not ", results);
   }
   for (size_t i = 0; i < got.size(); ++i) {
     if (got[i].sizes() != wanted[i].sizes() || got[i].dtype() != wanted[i].dtype()) {
@@ -73,7 +87,8 @@ std::string difference(const Tensors& got, const Tensors& wanted, const Example&
     }
     if (!at::allclose(got[i].to(wanted[i].device()), wanted[i], relative, relative * typical,
                       /*equal_nan=*/true)) {
-      return c10::str("result ", i, " has other values than the model's");
+      return i < results ? c10::str("result ", i, " has other values than the model's")
+                         : c10::str("it leaves other values in input ", i - results);
     }
   }
   return {};
@@ -125,7 +140,9 @@ Tensors run_afresh(const Run& run, const Tensors& inputs) {
         std::ranges::find_if(inputs,
                              [&](const at::Tensor& other) { return other.is_same(input); }) -
         inputs.begin();
-    copies.push_back(first < copies.size() ? copies[first] : input.clone());
+    copies.push_back(first < copies.size()
+                         ? copies[first]
+                         : ir::span_of(input).clone().as_strided(input.sizes(), input.strides()));
   }
   const auto restore = c10::make_scope_exit([&] {
     for (auto& [generator, state] : states) generator.set_state(state);
@@ -146,7 +163,7 @@ Trial compare(const std::function<Example()>& make_example,
   for (int calls = 0; calls == 0 || goes_on(calls); ++calls) {
     Tensors got;
     try {
-      got = run_afresh(example.subject, example.inputs);
+      got = effects_of(example.subject, example.inputs);
     } catch (const std::exception& error) {
       return {Verdict::Crashes, gist_of(error)};
     }

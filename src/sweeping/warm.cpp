@@ -14,6 +14,9 @@ using explore::Outcome;
 using explore::size_name;
 using runtime::WatchResult;
 
+constexpr size_t kScatteredSizes = 4;
+constexpr size_t kScatteredOverHoles = 32;
+
 constexpr const char* kOtherForm =
     "its arguments other than tensors differ from those at the first size, or the model's state "
     "does, and a file can hold only one set";
@@ -181,16 +184,33 @@ Itinerary itinerary_for(const Model& model, const Model* subject, const Sizes& s
   Expedition own(model, sizes.ranges, /*for_one_file=*/false);
   own.require_an_accepted_size();
   std::vector<Size> telling = own.explorer().telling_sizes();
+  std::vector<Hole> unknown;
+  const auto note_holes = [&](Expedition& expedition, const char* whose) {
+    for (const Hole& hole : expedition.explorer().holes()) {
+      if (hole.kind == Hole::Kind::Rejected) continue;
+      unknown.push_back({hole.size, c10::str(whose, " branches are not known: ", hole.reason),
+                         Hole::Kind::Unexplored});
+    }
+  };
+  const auto add = [&](const std::vector<Size>& more) {
+    telling.insert(telling.end(), more.begin(), more.end());
+  };
+  note_holes(own, "the model's");
   if (subject != nullptr) {
     Expedition other(*subject, sizes.ranges, /*for_one_file=*/false);
-    std::ranges::copy(other.explorer().telling_sizes(), std::back_inserter(telling));
+    add(other.explorer().telling_sizes());
+    add(own.explorer().crossings_with(other.explorer()));
+    note_holes(other, "the subject's");
   }
+  add(own.explorer().scattered_sizes(unknown.empty() ? kScatteredSizes : kScatteredOverHoles));
   const auto huge =
       std::ranges::stable_partition(telling, [&](const Size& size) { return !own.is_huge(size); });
+  if (huge.begin() == telling.begin())
+    throw std::runtime_error("every size is too large to run: give smaller ranges, or the sizes");
   Itinerary itinerary = Itinerary::of({telling.begin(), huge.begin()}, sizes.ranges);
-  for (const Hole& hole : own.explorer().holes()) {
-    if (hole.kind == Hole::Kind::Unexplored) itinerary.left_out.push_back(hole);
-  }
+  for (const Hole& hole : unknown)
+    log::warn(c10::str("the sweep only samples sizes like ", hole.size, ", as ", hole.reason));
+  itinerary.left_out = std::move(unknown);
   if (!huge.empty()) {
     itinerary.left_out.push_back(
         {huge[0], c10::str("it is too large to run, as are ", huge.size() - 1, " more"),

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "explore/wording.h"
+#include "sweeping/skipped_work.h"
 #include "sweeping/warm.h"
 #include "trace/interception.h"
 
@@ -17,10 +18,8 @@ namespace {
 
 using ir::ValueId;
 
-// It lies above the key that watches, unless that is the same and so taken.
-constexpr auto kMark = c10::DispatchKey::TESTING_ONLY_GenericMode;
-
 thread_local const follow::Precedents* precedents_in_use = nullptr;
+thread_local SkippedWork* skipped = nullptr;
 
 // The most elements that an operation holds at once, given those of each value.
 template <class ShapeOf>
@@ -85,11 +84,7 @@ Bulk foreseen_bulk(const runtime::Derivation& derivation, std::span<const int64_
 
 at::Tensor marked(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.key_set().has(kMark)) return tensor;
-  at::Tensor twin = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(tensor.storage()), tensor.key_set().add(kMark), tensor.dtype());
-  twin.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                    tensor.storage_offset());
-  return twin;
+  return with_keys(tensor, tensor.key_set().add(kMark));
 }
 
 // A `reshape` that has to copy is foreseen by its rule alone.
@@ -133,7 +128,18 @@ void answer(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const auto is_float = [](const ir::Metadata& value) { return c10::isFloatingType(value.dtype); };
   const follow::Prediction prediction = predict(program, node);
   const bool returns_first = prediction.kind == follow::Prediction::Kind::FirstArgument;
-  if (returns_first && is_float(program[node.arguments[0]])) return stack.resize(base + 1);
+  largest = std::max(largest, bulk_of(node, [&](ValueId id) {
+                       const auto& sizes = program.values[id].sizes;
+                       return std::vector<double>(sizes.begin(), sizes.end());
+                     }));
+  skipped->begin(op, arguments);
+  const auto end = [&] {
+    skipped->end(std::span(stack).subspan(base), largest > kMostElements && !node.is(ir::kView));
+  };
+  if (returns_first && is_float(program[node.arguments[0]])) {
+    stack.resize(base + 1);
+    return end();
+  }
   if (prediction.kind == follow::Prediction::Kind::New &&
       std::ranges::all_of(prediction.results, is_float)) {
     stack.resize(base);
@@ -145,13 +151,9 @@ void answer(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     } catch (const c10::Error&) {
       give_up(" finds no memory for its result");
     }
-    return;
+    return end();
   }
 
-  largest = std::max(largest, bulk_of(node, [&](ValueId id) {
-                       const auto& sizes = program.values[id].sizes;
-                       return std::vector<double>(sizes.begin(), sizes.end());
-                     }));
   for (const auto& sizes : follow::result_sizes(program, node).value_or(follow::Sizes()))
     largest = std::max(largest, static_cast<double>(c10::multiply_integers(sizes)));
   if (largest > kMostElements && !node.is(ir::kView | ir::kReadsMetadata))
@@ -167,6 +169,7 @@ void answer(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     c10::List<at::Tensor> list = result.toTensorList();
     for (size_t i = 0; i < list.size(); ++i) list.set(i, marked(list.get(i)));
   }
+  end();
 }
 
 // Each operation comes by twice: on its way to the recorder, and when that has it performed.
@@ -223,9 +226,23 @@ runtime::WatchResult Forecast::watch_without_data(const Model& model, const Size
     const Call call = model.call_at(size);
     std::vector<at::Tensor> stand_ins;
     std::ranges::transform(call.tensors, std::back_inserter(stand_ins), marked);
-    precedents_in_use = &precedents_;
-    const auto restore = c10::make_scope_exit([] { precedents_in_use = nullptr; });
-    return call.watch(stand_ins);
+    SkippedWork work;
+    runtime::WatchResult found;
+    std::optional<std::string> failure;  // the error itself would keep the model's tensors alive
+    try {
+      precedents_in_use = &precedents_;
+      skipped = &work;
+      const auto restore = c10::make_scope_exit([] {
+        precedents_in_use = nullptr;
+        skipped = nullptr;
+      });
+      found = call.watch(stand_ins);
+    } catch (const std::exception& error) {
+      failure = explore::gist_of(error);
+    }
+    work.make_up();
+    if (failure) throw std::runtime_error(*failure);
+    return found;
   });
 }
 

@@ -83,7 +83,9 @@ def test_weights_stored_in_fp8_are_read_as_they_lie():
     exact, eager = wide(*cast(inputs, torch.float32)).sample.double(), narrow(*inputs).sample
     polytrace.wrap(narrow, strict=True)(*inputs)
     assert distance(narrow(*inputs).sample, exact) <= 1.1 * distance(eager, exact)
-    assert polytrace.stats(narrow).replays == 1 and "widen_in_packer x" in polytrace.explain(narrow)
+    assert polytrace.stats(narrow).replays == 1 and "widen_in_packer x" in polytrace.explain(
+        narrow, full=True
+    )
 
 
 @both_types

@@ -105,7 +105,7 @@ def test_the_error_of_whole_models(where, place, build):
     assert error < 0.06
     assert error == pytest.approx(expected, rel=0.1)
     assert error_of(use(model), want) == pytest.approx(error, rel=0.01)
-    assert "use_fp8 x" in polytrace.explain(model)
+    assert "use_fp8 x" in polytrace.explain(model, full=True)
     assert error_of(replay(polytrace.wrap(model, verify=True), use), want) < 2e-4
 
 
@@ -188,7 +188,7 @@ def test_int8_in_a_transformer():
     want = model(*inputs).sample
     polytrace.wrap(model, precision="int8")
     assert 1e-4 < error_of(replay(model, lambda model: model(*inputs).sample), want) < 0.02
-    assert "fuse_epilogue x" in polytrace.explain(model)
+    assert "fuse_epilogue x" in polytrace.explain(model, full=True)
     replay(polytrace.wrap(model, verify=True), lambda model: model(*inputs))
 
 

@@ -26,7 +26,7 @@ def test_data_of_an_argument_that_once_equalled_another(function, confirm):
             assert_matches(wrapped(video[index], video[0]), function(copy[index], copy[0]), 0)
             assert torch.equal(video, copy)
     assert polytrace.stats(wrapped).replays >= 6
-    assert "contradicted" not in polytrace.explain(wrapped)
+    assert "contradicted" not in polytrace.explain(wrapped, full=True)
 
 
 library = torch.library.Library("polytrace_undeclared", "DEF")
@@ -69,7 +69,7 @@ def test_thousands_of_writes_to_an_argument():
         wrapped(x)
     assert polytrace.stats(wrapped).replays == 2
     assert torch.equal(x[:, 0], 3 * torch.arange(2000.0))
-    assert polytrace.explain(wrapped).count("guard ") == 1
+    assert polytrace.explain(wrapped, full=True).count("guard ") == 1
 
 
 def test_an_operation_that_reorders_attention_once_is_no_change_of_state():

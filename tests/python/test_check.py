@@ -48,7 +48,7 @@ def test_the_240_crashing_latents_are_named_from_the_model():
     assert len(report.crashes) == 240
     assert report.wrong == []
     assert report.safe_size in CRASHING
-    with pytest.raises(AssertionError, match=r"% 4 == 0  \(unet_2d_condition.py:\d+\)"):
+    with pytest.raises(AssertionError, match=r"% 4 == 0  \(\S+/unet_2d_condition.py:\d+\)"):
         report.assert_ok()
 
 

@@ -192,8 +192,10 @@ def test_ip_adapter_at_changing_scales():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision(dtype):
-    pair = PipelinePair(text_to_image().to(dtype=dtype), tolerance=0)
+@pytest.mark.parametrize("exact", [True, False])
+def test_half_precision(dtype, exact):
+    tolerance = 0 if exact else 10 * torch.finfo(dtype).eps
+    pair = PipelinePair(text_to_image().to(dtype=dtype), tolerance=tolerance, exact=exact)
     pair.draws(height=40, width=32)
     assert pair.stats.fallbacks == 0
 

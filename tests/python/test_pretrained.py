@@ -33,7 +33,7 @@ def test_a_photograph_goes_through_a_published_autoencoder(name):
         assert (image - photographs.to_tensor(picture, *image.shape[2:])).abs().mean() < 0.1
         parities.append([side % 2 for side in steps["encode"].replayed.shape[2:]])
     assert parities == [[0, 0], [1, 1]]
-    assert "fold_norm x" in polytrace.explain(autoencoders.wrapped)
+    assert "fold_norm x" in polytrace.explain(autoencoders.wrapped, full=True)
 
 
 @downloads

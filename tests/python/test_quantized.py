@@ -75,10 +75,11 @@ def test_a_change_inside_a_quantized_weight_is_seen():
     pair.replays(x, settling=0)
 
 
-def test_a_model_that_quantizes_its_activations_keeps_eagers_bits():
+@pytest.mark.parametrize("step", [lambda x: x.to(torch.int8).float(), torch.round])
+def test_a_model_that_quantizes_its_activations_keeps_eagers_bits(step):
     class Requantizing(nn.Sequential):
         def forward(self, x):
-            return self[3]((self[1](self[0](x)) * 30).to(torch.int8).float())
+            return self[3](step(self[1](self[0](x)) * 30))
 
     pair = Pair(Requantizing(*layers()), tolerance=0)
     for rows in (64, 50):

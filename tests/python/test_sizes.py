@@ -65,7 +65,7 @@ def test_guards_read_as_the_model_wrote_them():
     for size in [(16, 16), (17, 16)]:
         pair.replays(*models.unet_inputs(*size))
     for relation in ("==", "!="):
-        guard = rf"guard sample\.size\(2\) % 4 {relation} 0  \(unet_2d_condition\.py:\d+\)"
+        guard = rf"guard sample\.size\(2\) % 4 {relation} 0  \(\S+/unet_2d_condition\.py:\d+\)"
         assert re.search(guard, pair.explanation)
     assert "because it breaks the guard sample.size(2) % 4 == 0" in pair.explanation
 

@@ -1,5 +1,7 @@
 """polytrace.sweep, trace and load."""
 
+import functools
+
 import pytest
 import torch
 from torch.jit._serialization import load  # PyTorch 2.16 dropped the public names
@@ -184,3 +186,77 @@ def test_a_size_that_is_not_served_gets_one_short_error(tmp_path):
     assert errors[0] == errors[1] and "\n" not in errors[0]
     assert "x=[1, 4, 9, 9]: the nearest one needs x.size(3) % 2 == 0  (test_sweep.py:" in errors[0]
     assert errors[2].count("x.size(3) % 2") == 1 and len(errors[2]) < 1500
+
+
+def plane(height, width):
+    return torch.randn(1, 2, height, width)
+
+
+NARROW = {"height": (8, 48), "width": (8, 48)}
+
+
+@pytest.mark.parametrize(
+    ("model", "subject"),
+    [
+        (lambda x: (x * 2, x.size(2)), lambda x: (x * 2, 8)),
+        (lambda x: x.sum().item(), lambda x: 0.0),
+        (lambda x: x.numpy() * 2, lambda x: x.numpy()),
+        (lambda x: {"a": x, "b": -x}, lambda x: {"b": x, "a": -x}),
+        (lambda x: x.mul_(2) * 0, lambda x: x * 0),
+        (
+            lambda x: x * (3 if x.size(2) % 10 == 5 and x.size(2) > 20 else 2),
+            lambda x: x * (3 if x.size(2) == 25 or x.size(2) == 35 else 2),
+        ),
+    ],
+)
+def test_every_effect_and_every_pair_of_branches_is_compared(model, subject):
+    assert polytrace.sweep(model, plane, subject=subject, ranges=NARROW).wrong
+
+
+def test_inputs_keep_their_layout():
+    inputs = lambda height, width: plane(height, 1).expand(1, 2, height, width)  # noqa: E731
+    assert polytrace.sweep(lambda x: x.reshape(-1), inputs, [(8, 9)], lambda x: x.view(-1)).crashes
+
+
+def test_a_sweep_reaches_the_top_of_its_ranges_and_says_what_it_only_samples():
+    double = lambda x: x * 2  # noqa: E731
+    file = polytrace.trace(lambda x: x * 2 if x.size(2) < 30 else x + x, plane, [(8, 8)])
+    assert polytrace.sweep(double, plane, subject=file, ranges=NARROW).crashes
+    report = polytrace.sweep(double, plane, subject=lambda x: x.numpy() * 2, ranges=NARROW)
+    assert len(report.sizes) > 30 and "the subject's branches are not known" in str(report)
+
+
+def test_listed_sizes_are_a_height_and_a_width_by_position():
+    seen = []
+
+    def inputs(height, across=None, batch=2):
+        seen.append((height, across, batch))
+        return plane(height, across)
+
+    polytrace.sweep(
+        lambda x: -x, functools.wraps(inputs)(lambda *a: inputs(*a)), [(8, 9)]
+    ).assert_ok()
+    assert set(seen) == {(8, 9, 2)}
+
+
+def test_a_flag_that_changes_only_at_the_far_corner_is_not_exported():
+    inputs = lambda height, width: (plane(height, width), height * width > 250 * 250)  # noqa: E731
+    with pytest.raises(RuntimeError, match="other than tensors differ"):
+        polytrace.trace(lambda x, large: x * (2 if large else 3), inputs)
+
+
+def test_a_table_that_grows_at_a_huge_size_gets_its_values():
+    class Growing(torch.nn.Module):
+        table = torch.full((20000, 4), 0.5)
+
+        def forward(self, q):
+            fresh = q.new_ones(q.size(2), 4) * 0.5
+            if q.size(2) > self.table.size(0):
+                self.table = fresh
+            return torch.nn.functional.scaled_dot_product_attention(q, q, q) * fresh
+
+    model = polytrace.wrap(Growing())
+    polytrace.warm(
+        model, lambda tokens=8: torch.randn(1, 1, tokens, 4), ranges={"tokens": {8, 20001}}
+    )
+    assert torch.equal(model.table, torch.full((20001, 4), 0.5))

@@ -29,7 +29,7 @@ def record_entries(root: Path, count: int) -> list[Path]:
             model = polytrace.wrap(OneSize(), cache_dir=root / str(start))
             for length in range(start + 1, start + BATCH + 1):
                 model(torch.zeros(length))
-    return sorted(root.glob("*/*"))
+    return sorted(root.glob("*/*.ptrace"))
 
 
 def list_entries(folder: Path, count: int) -> None:

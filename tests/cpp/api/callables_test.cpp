@@ -104,7 +104,7 @@ TEST_F(Callables, APlainSizePinsThatSideAlone) {
     EXPECT_TRUE(matches(fast(x), model(x)));
   }
   EXPECT_TRUE(counted(fast, {.replays = 2, .confirmations = 1, .recordings = 1}));
-  EXPECT_THAT(fast.explain(),
+  EXPECT_THAT(fast.explain({.full = true}),
               HasSubstr(c10::str("input0.size(2) == 8  (callables_test.cpp:", line, ")")));
 }
 

@@ -71,10 +71,10 @@ TEST_F(UNetSizes, BatchAndTokensVary) {
 TEST_F(UNetSizes, GuardsNameTheLineOfTheBranch) {
   check(8, 8);
   check(9, 8);
-  EXPECT_THAT(fast.explain(),
+  EXPECT_THAT(fast.explain({.full = true}),
               ::testing::ContainsRegex(
                   R"(because it breaks the guard input0.size\(2\) % 4 == 0  \(unet.cpp:[0-9]+\))"));
-  EXPECT_THAT(fast.explain(), HasSubstr("guard input0.size(2) % 4 != 0  (unet.cpp:"));
+  EXPECT_THAT(fast.explain({.full = true}), HasSubstr("guard input0.size(2) % 4 != 0  (unet.cpp:"));
 }
 
 using AutoencoderSizes = ApiTest;
