@@ -46,10 +46,10 @@ def point_at_libtorch(tree: Path) -> None:
 
 
 def add_licences(tree: Path) -> None:
-    """Those of the libraries that were copied in, as Debian and Ubuntu keep them."""
-    for library in tree.glob("*.libs/*"):
-        name = library.name.partition("-")[0]
-        for notice in Path("/usr/share/doc").glob(f"{name}[0-9]*/copyright"):
+    """Those of the libraries that were copied or compiled in, as Debian and Ubuntu keep them."""
+    copied = [library.name.partition("-")[0] for library in tree.glob("*.libs/*")]
+    for name in [*copied, "libcli11", "libxxhash", "nlohmann-json"]:
+        for notice in Path("/usr/share/doc").glob(f"{name}[0-9-]*/copyright"):
             shutil.copyfile(notice, only(tree, "*.dist-info") / "licenses" / name)
 
 

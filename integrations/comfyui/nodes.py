@@ -11,6 +11,7 @@ from comfy.patcher_extension import WrappersMP
 import polytrace
 
 KEY = "polytrace"
+OWN = ("model", "forward", "encode", "decode", "__dict__")  # the rest is the model's
 
 
 class StandIn(torch.nn.Module):
@@ -24,6 +25,13 @@ class StandIn(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name) if name == "model" else getattr(self.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in OWN or "model" not in vars(self).get("_modules", ())
+        super().__setattr__(name, value) if is_own else setattr(self.model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name) if name in OWN else delattr(self.model, name)
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return self.model(x, *args, **kwargs)
@@ -47,10 +55,10 @@ def wrapped(kind: type[StandIn], model: Any) -> StandIn:
     return polytrace.wrap(stand_in)
 
 
-def steady_attention(chosen: Callable[..., Any], query: Any, *args: Any, **kwargs: Any) -> Any:
+def steady_attention(chosen: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """ComfyUI's choice for the CPU asks for free memory in each call, so it cannot be replayed."""
-    on_cpu = query.device.type == "cpu"
-    return (attention.attention_pytorch if on_cpu else chosen)(query, *args, **kwargs)
+    on_cpu = (args[0] if args else kwargs["q"]).device.type == "cpu"
+    return (attention.attention_pytorch if on_cpu else chosen)(*args, **kwargs)
 
 
 class PolytraceModel:

@@ -1,6 +1,7 @@
 // The bindings of polytrace._C.
 #include <pybind11/stl.h>
 
+#include "bytecode.h"
 #include "engine.h"
 #include "interrupts.h"
 #include "policy.h"
@@ -39,6 +40,11 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception<FallbackError>(module, "FallbackError", PyExc_RuntimeError);
   verification_error = py::register_local_exception<VerificationError>(module, "VerificationError",
                                                                        PyExc_RuntimeError);
+  module.def("first_line_of", [](const py::handle& code) {
+    if (!PyCode_Check(code.ptr())) return std::string();
+    auto* const own = reinterpret_cast<PyCodeObject*>(code.ptr());
+    return format_line(own, own->co_firstlineno);
+  });
   module.def("is_disabled", &runtime::is_disabled);
 
   py::class_<Engine>(module, "Engine", py::custom_type_setup(support_collection))

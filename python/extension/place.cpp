@@ -98,7 +98,9 @@ std::string model_line() {
 
 std::string calling_line() {
   Frame at{PyEval_GetFrame()};
-  while (at && at.is_library()) at = at.back();
+  // Hook libraries put their own frames between a call and its forward.
+  while (at && (at.is_library() || at.module().find(".hooks") != std::string_view::npos))
+    at = at.back();
   return at ? at.line() : "";
 }
 

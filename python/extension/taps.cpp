@@ -40,6 +40,14 @@ PyObject* tapped_attribute(PyObject* instance, PyObject* name) {
   return plain_attribute(instance, name);
 }
 
+// `f.__call__()` goes past the slot, to the function that its wrapper holds.
+void set_call(PyTypeObject* type, ternaryfunc call) {
+  type->tp_call = call;
+  static PyObject* const name = PyUnicode_InternFromString("__call__");
+  auto* wrapper = reinterpret_cast<PyWrapperDescrObject*>(_PyType_Lookup(type, name));
+  if (PyDescr_TYPE(wrapper) == type) wrapper->d_wrapped = reinterpret_cast<void*>(call);
+}
+
 py::list module_and_its_subclasses() {
   py::list classes;
   classes.append(py::handle(as_object(&PyModule_Type)));
@@ -71,7 +79,7 @@ void install(Listener listener) {
                                                tapped_call<3>};
   for (size_t i = 0; i < callables.size(); ++i) {
     callables[i].type->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
-    callables[i].type->tp_call = kTapped[i];
+    set_call(callables[i].type, kTapped[i]);
   }
 }
 
@@ -94,7 +102,7 @@ bool add_class(PyTypeObject* type) {
 
 void remove() {
   for (const Callable& callable : callables) {
-    callable.type->tp_call = callable.call;
+    set_call(callable.type, callable.call);
     callable.type->tp_flags |= callable.vectorcall;
   }
   lookup_wrapper->d_wrapped = reinterpret_cast<void*>(plain_lookup);

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import inspect
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -110,8 +109,7 @@ class Wrapper:
 
 
 def _source_of(function: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code else ""
+    return _C.first_line_of(getattr(inspect.unwrap(function), "__code__", None))
 
 
 def _parameters_of(function: Callable[..., Any]) -> list[str]:

@@ -142,7 +142,7 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
   if (!update.entry && disk != nullptr) {
     if (auto stored = disk->find(model, TORCH_VERSION, concrete, sizes)) {
       update.entry = std::make_shared<CachedSpecialization>(
-          *std::move(stored), "it was needed before, and is taken from disk");
+          *std::move(stored), "an earlier process left its graph on disk");
       update.from_disk = true;
     }
   }

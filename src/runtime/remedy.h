@@ -11,9 +11,9 @@ constexpr std::string_view remedy_for(trace::Reason reason) {
   using enum trace::Reason;
   switch (reason) {
     case ReadsValues:
-      return "Keep the value in a tensor, as with torch.where, or read it outside the model. A "
-             "step "
-             "cache has to read, so weigh the steps that it saves against this share.";
+      return "Keep the value in a tensor, as with torch.where, or read it outside the model. If "
+             "this is a step cache, it has to read, so weigh the steps that it saves against this "
+             "share.";
     case SizeDependsOnValues:
       return "Keep the size fixed, as with torch.where in place of a mask, or do this outside the "
              "model.";
@@ -21,8 +21,8 @@ constexpr std::string_view remedy_for(trace::Reason reason) {
       return "Return the value in place of storing it, or remove the hook, step cache or "
              "offloading that does this.";
     case ImpureCall:
-      return "Make that call outside the model and pass its result in, or turn off the hook or "
-             "setting that leads to it.";
+      return "Make that call outside the model and pass its result in, or turn off the hook, "
+             "offloading or setting that leads to it.";
     case UnguardableState:
       return "Keep that object out of the model's reach, and pass in what the model needs of it.";
     case UnknownTensor:

@@ -60,12 +60,14 @@ void Report::watched(const CacheUpdate& update, const std::string& cause) {
 }
 
 void Report::fell_back(trace::Refusal refusal, Regions regions) {
+  // The model's first line does not tell one such cause from another.
+  const std::string particular = refusal.source.empty() ? refusal.detail : refusal.source;
   if (refusal.source.empty()) refusal.source = source_;
   const bool is_whole = role_ != Role::Region;
   store::Ledger::Posting posting{kNoLine, 0};
   if (is_whole || refusal.reason != trace::Reason::TooSmall) {
     posting = ledger_.post(
-        topic_of(store::Outcome::Fallback, static_cast<uint64_t>(refusal.reason), refusal.source),
+        topic_of(store::Outcome::Fallback, static_cast<uint64_t>(refusal.reason), particular),
         {.cause = refusal.text(),
          .trail = refusal.trail,
          .remedy = std::string(remedy_for(refusal.reason)),
@@ -110,7 +112,8 @@ Stats Report::stats(const Cache& cache) const {
 
 std::string Report::summary(bool full) const {
   const store::Account account = ledger_.account();
-  if (account.calls == store::Account().calls) return name + " is wrapped, but was never called\n";
+  if (account.calls == store::Account().calls)
+    return name + " is wrapped, but was never called on its own\n";
   return c10::Join("\n", summarize(account, full)) + "\n";
 }
 

@@ -132,7 +132,18 @@ Descriptor create_counters(const Folder& folder) {
 
 }  // namespace
 
-CounterFile::CounterFile(const Folder& folder) : file_(create_counters(folder)) {}
+CounterFile::CounterFile(const Folder& folder) : file_(create_counters(folder)) {
+  fstat(file_.get(), &identity_);
+}
+
+CounterFile::~CounterFile() {
+  if (struct stat status{}; !is_own(status)) file_.release();
+}
+
+bool CounterFile::is_own(struct stat& status) const {
+  return fstat(file_.get(), &status) == 0 && status.st_dev == identity_.st_dev &&
+         status.st_ino == identity_.st_ino;
+}
 
 void CounterFile::write(const std::vector<Account>& accounts) {
   Writer body;
@@ -149,9 +160,9 @@ void CounterFile::write(const std::vector<Account>& accounts) {
   written_ = std::move(body.bytes);
 }
 
-bool CounterFile::was_removed() const {
+bool CounterFile::is_lost() const {
   struct stat status{};
-  return fstat(file_.get(), &status) != 0 || status.st_nlink == 0;
+  return !is_own(status) || status.st_nlink == 0;
 }
 
 std::vector<ProcessCounters> read_counters(const Folder& folder) {

@@ -5,6 +5,8 @@
 // writer holds a lock on it, which tells readers that the process is running.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <chrono>
 #include <string>
 #include <vector>
@@ -30,13 +32,20 @@ class CounterFile {
  public:
   // Makes room for it too.
   explicit CounterFile(const Folder& folder);
+  ~CounterFile();
+  CounterFile(const CounterFile&) = delete;
+  CounterFile& operator=(const CounterFile&) = delete;
 
   // Does nothing if they are as they were.
   void write(const std::vector<Account>& accounts);
-  bool was_removed() const;
+  // Someone has removed it, or has closed its descriptor, which may be another file's by now.
+  bool is_lost() const;
 
  private:
+  bool is_own(struct stat& status) const;
+
   Descriptor file_;
+  struct stat identity_{};
   std::string written_;
 };
 

@@ -40,6 +40,8 @@ class Descriptor {
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   ~Descriptor();
   int get() const { return number_; }
+  // Without closing it.
+  void release() { number_ = -1; }
 
  private:
   int number_;

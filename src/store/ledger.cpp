@@ -35,7 +35,8 @@ struct Publication {
 
   // Only a call may make the folder: the user may have removed it since.
   void write(bool makes_folder) try {
-    if (makes_folder && (!file || file->was_removed())) file.emplace(Folder::create(folder));
+    if (file && file->is_lost()) file.reset();
+    if (makes_folder && !file) file.emplace(Folder::create(folder));
     if (const auto existing = file ? std::nullopt : Folder::open(folder)) file.emplace(*existing);
     std::vector<Account> accounts;
     accounts.reserve(items.size());
@@ -61,8 +62,9 @@ class Publisher {
     Publication& publication = found != all_.end() ? *found : all_.emplace_back(folder);
     auto& items = publication.items;
     if (items.size() == kMostAccounts) {
-      const auto ended = std::ranges::find(items, nullptr, &Publication::Item::live);
-      items.erase(ended != items.end() ? ended : items.begin());
+      items.erase(std::ranges::min_element(items, {}, [](const Publication::Item& item) {
+        return item.live != nullptr ? item.live->account().count(Outcome::Replay) : -1;
+      }));
     }
     items.push_back({&ledger});
     if (writes_now) publication.write(/*makes_folder=*/true);

@@ -24,6 +24,12 @@ using explore::gist_of;
 constexpr int kLeastCalls = 2;
 constexpr int kMostCallsForAReplay = 6;
 
+// With its gaps and overlaps.
+at::Tensor copy_of(const at::Tensor& input) {
+  if (ir::unsupported_kind(input) != nullptr) return input.clone();
+  return ir::span_of(input).clone().as_strided(input.sizes(), input.strides());
+}
+
 // What a call returned, and then its inputs as it left them. A later call may write to either.
 Tensors effects_of(const Run& run, const Tensors& inputs) {
   return run_afresh(
@@ -140,9 +146,7 @@ Tensors run_afresh(const Run& run, const Tensors& inputs) {
         std::ranges::find_if(inputs,
                              [&](const at::Tensor& other) { return other.is_same(input); }) -
         inputs.begin();
-    copies.push_back(first < copies.size()
-                         ? copies[first]
-                         : ir::span_of(input).clone().as_strided(input.sizes(), input.strides()));
+    copies.push_back(first < copies.size() ? copies[first] : copy_of(input));
   }
   const auto restore = c10::make_scope_exit([&] {
     for (auto& [generator, state] : states) generator.set_state(state);

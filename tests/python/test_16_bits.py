@@ -48,7 +48,7 @@ def distance(got, exact):
     return ((got.double() - exact).norm() / exact.norm()).item()
 
 
-# As on a GPU, the CUDA backend rounds a convolution before its bias, which eager on the CPU does not.
+# The CUDA backend rounds a convolution before its bias, as eager does only on a GPU.
 @both_types
 @pytest.mark.parametrize("autocast", [False, True], ids=["cast", "autocast"])
 @pytest.mark.parametrize(

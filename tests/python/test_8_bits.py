@@ -170,13 +170,11 @@ def test_int8_tames_outliers_and_keeps_rows_apart(device, dtype):
     assert error_of(got[1], reference[1]) < 4e-3
 
 
-def test_int8_leaves_few_rows_and_odd_widths_alone():
-    for rows, depth in [(16, 64), (40, 96)]:
-        layer, x = torch.nn.Linear(depth, 8), torch.randn(rows, depth)
-        want = layer(x)
-        assert (
-            error_of(replay(polytrace.wrap(layer, precision="int8"), lambda m: m(x)), want) < 1e-6
-        )  # noqa: B023
+@pytest.mark.parametrize(("rows", "depth"), [(16, 64), (40, 96)])
+def test_int8_leaves_few_rows_and_odd_widths_alone(rows, depth):
+    layer, x = torch.nn.Linear(depth, 8), torch.randn(rows, depth)
+    want = layer(x)
+    assert error_of(replay(polytrace.wrap(layer, precision="int8"), lambda m: m(x)), want) < 1e-6
 
 
 def test_int8_in_a_transformer():

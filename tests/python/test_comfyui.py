@@ -149,3 +149,13 @@ def test_an_autoencoder(run):
 def test_the_package_has_polytraces_version():
     project = tomllib.loads((FOLDER / "pyproject.toml").read_text())["project"]
     assert project["version"] == importlib.metadata.version("polytrace").partition("+")[0]
+
+
+def test_a_patch_that_assigns_to_the_model_reaches_it(run):
+    plain = ModelPatcher()
+    stand_in = run("PolytraceModel", model=plain).get_attachment("polytrace")
+    stand_in.bias = torch.nn.Parameter(torch.ones(4))
+    stand_in.note = 1
+    assert plain.model.diffusion_model.bias.sum() == 4 and plain.model.diffusion_model.note == 1
+    del stand_in.note
+    assert not hasattr(plain.model.diffusion_model, "note")

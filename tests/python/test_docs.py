@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = os.environ.get("POLYTRACE_BUILD_DIR")
 BLOCK = re.compile(
     r"^(?: *<!-- not run: (?P<reason>[^\n]+) -->\n+)?"
-    r" *```(?P<language>\w*)\n(?P<code>.*?)^ *```$",
+    r" *```(?P<language>[^\n]*)\n(?P<code>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
 )
 PROGRAM_LANGUAGES = {"python", "cpp", "sh", "console"}
@@ -85,6 +85,7 @@ def run_console(example):
     for entry in re.split(r"(?m)^\$ ", example.code)[1:]:
         command, *shown = entry.replace("\\\n", "").splitlines()
         output = shell(command, example, statuses=(0, 1))  # 1 is a finding
+        assert "Traceback" not in output, f"{example}: {output}"
         printed = [without_figures(line) for line in output.splitlines()]
         for line in shown:
             pattern = ".*".join(map(re.escape, without_figures(line).split("...")))

@@ -136,7 +136,7 @@ def test_a_pipeline_with_64_specializations_fits_a_screen():
     pipe.text_encoder(torch.ones(1, 7, dtype=torch.long))
     text = polytrace.explain(pipe)
     assert len(text.splitlines()) <= 24 and "64 recordings, the latest because it breaks" in text
-    assert text.endswith("AutoencoderKL.encode is wrapped, but was never called\n")
+    assert text.endswith("AutoencoderKL.encode is wrapped, but was never called on its own\n")
     assert polytrace.explain(pipe.unet, full=True).count("  specialization ") == 64
 
 
@@ -189,3 +189,39 @@ def test_why_sees_the_replays_of_a_running_process_which_write_nothing():
     assert (process["process"], process["running"]) == (os.getpid(), True)
     assert 0 < process["models"][0]["share_replayed"] < 1
     assert data("why", "--zero") == {"removed": 0}
+
+
+def test_a_built_in_that_is_called_through_its_call_method_is_seen():
+    class Base:
+        pass
+
+    count = polytrace.wrap(lambda x: x * (1 + len(Base.__subclasses__.__call__())))
+    for _ in range(2):
+        count(torch.ones(1))
+    kept = type("Derived", (Base,), {})
+    assert count(torch.ones(1)).item() == 2 and kept and polytrace.stats(count).replays == 0
+
+
+def test_causes_without_a_line_of_their_own_stay_apart():
+    call = polytrace.wrap(lambda x, other: x + 1)
+    for other in (iter([]), memoryview(b"")):
+        call(torch.ones(1), other)
+    text = polytrace.explain(call, full=True)
+    assert "list_iterator" in text and "memoryview" in text
+
+
+def test_counters_never_reach_a_file_that_took_their_descriptor(tmp_path):
+    source = """
+        import os, sys, time, torch, polytrace
+        call = polytrace.wrap(lambda x: -x, cache_dir=sys.argv[1] + "/cache")
+        call(torch.ones(1))
+        os.closerange(3, 256)
+        files = [open(f"{sys.argv[1]}/{i}.txt", "w") for i in range(16)]
+        call(torch.ones(1))
+        time.sleep(2.5)
+        for file in files:
+            file.write("mine")
+            file.close()
+    """
+    run_python(source, tmp_path)
+    assert [file.read_text(errors="replace") for file in tmp_path.glob("*.txt")] == ["mine"] * 16

@@ -75,9 +75,14 @@ def test_a_wrong_replay_is_found():
 
 
 def test_a_size_that_is_not_replayed_does_not_pass():
-    report = polytrace.sweep(lambda x: x * x.sum().item() if x.size(2) % 2 else x + 1, image)
-    assert not report.wrong and not report.crashes
-    assert report.not_replayed == [size for size in report.sizes if size[0] % 2]
+    def model(x):
+        return x * x.sum().item() if x.size(2) % 2 else x + 1
+
+    assert polytrace.sweep(model, image, [(8, 8), (9, 8), (10, 9)]).not_replayed == [(9, 8)]
+    report = polytrace.sweep(model, image)
+    assert not report.wrong and not report.crashes and (8, 8) not in report.not_replayed
+    # After so many fallbacks the wrapper watches fewer calls, and misses some even sizes too.
+    assert {size for size in report.sizes if size[0] % 2} <= set(report.not_replayed)
     with pytest.raises(AssertionError, match="not replayed: the model reads a tensor's values"):
         report.assert_ok()
 
