@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
-#include <c10/util/FunctionRef.h>
 
 #include <functional>
 #include <memory>
@@ -28,6 +27,7 @@ struct Model {
 // A call that is yet to be made.
 struct Invocation {
   c10::IValue arguments;
+  // Tells apart the overloads and instantiations that equal values could reach.
   const std::type_info* types;
   std::function<c10::IValue(const c10::IValue& arguments)> body;
 };
@@ -36,12 +36,9 @@ struct Wrapping;
 
 class NativeFunction {
  public:
-  using Body = c10::function_ref<c10::IValue(const c10::IValue& arguments)>;
-
   NativeFunction(Model model, Options options);
 
-  // `types` tells apart the overloads and instantiations that equal values could reach.
-  c10::IValue call(const c10::IValue& arguments, const std::type_info& types, Body body) const;
+  c10::IValue call(const Invocation& invocation) const;
   Stats stats() const;
   std::string explain(ExplainOptions options) const;
   Wrapping& wrapping() const { return *wrapping_; }

@@ -36,8 +36,7 @@ class Wrapped {
   auto operator()(const Arguments&... arguments) const {
     using Result = std::decay_t<std::invoke_result_t<Callable&, const Arguments&...>>;
     static_assert(!std::is_void_v<Result>, "a wrapped model must return its result");
-    const detail::Invocation call = invocation(arguments...);
-    return function_.call(call.arguments, *call.types, call.body).template to<Result>();
+    return function_.call(invocation(arguments...)).template to<Result>();
   }
 
   Stats stats() const { return function_.stats(); }
@@ -49,8 +48,8 @@ class Wrapped {
   template <class... Arguments>
   detail::Invocation invocation(const Arguments&... arguments) const {
     using Tuple = std::tuple<detail::Stored<Arguments>...>;
-    return {c10::IValue(Tuple(arguments...)), &typeid(Tuple), [this](const c10::IValue& tuple) {
-              return c10::IValue(std::apply(*callable_, tuple.to<Tuple>()));
+    return {c10::IValue(Tuple(arguments...)), &typeid(Tuple), [callable = callable_](const c10::IValue& tuple) {
+              return c10::IValue(std::apply(*callable, tuple.to<Tuple>()));
             }};
   }
 

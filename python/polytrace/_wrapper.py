@@ -25,7 +25,7 @@ class Options:
         if self.precision not in ("full", "fp8", "int8"):
             raise ValueError(f'precision must be "full", "fp8" or "int8", not {self.precision!r}')
         if self.exact and self.precision != "full":
-            raise ValueError("exact=True keeps every bit of eager's result, which FP8 cannot")
+            raise ValueError("exact=True keeps every bit of eager's result, which 8 bits cannot")
 
 
 class ClassMethod:

@@ -1,6 +1,9 @@
 // Presents a C++ call to the runtime.
 #include "polytrace/native_function.h"
 
+#include <ATen/ThreadLocalState.h>
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 #include <mutex>
 #include <set>
@@ -100,9 +103,11 @@ size_t position_in(std::vector<Item>& items, const Item& item, Same&& same) {
 
 class NativeCall final : public runtime::Call {
  public:
-  NativeCall(Wrapping& wrapping, const c10::IValue& arguments, const std::type_info& types,
-             NativeFunction::Body body)
-      : wrapping_(wrapping), arguments_(arguments), types_(types), body_(body) {}
+  NativeCall(Wrapping& wrapping, const Invocation& invocation)
+      : wrapping_(wrapping),
+        arguments_(invocation.arguments),
+        types_(*invocation.types),
+        body_(invocation.body) {}
 
   c10::IValue result;
 
@@ -198,6 +203,18 @@ class NativeCall final : public runtime::Call {
     }
   }
 
+  runtime::Later for_later() const override {
+    if (vouches_for_state()) return {};
+    std::vector<at::Tensor> placeholders(signature_.inputs.tensors.size());
+    std::ranges::generate(placeholders, [] { return at::empty({0}); });
+    return [&wrapping = wrapping_, modes = at::ThreadLocalState(),
+            invocation = Invocation{arguments_with(placeholders), &types_, body_}](auto use) {
+      const at::ThreadLocalStateGuard same_modes(modes);
+      NativeCall call(wrapping, invocation);
+      use(call);
+    };
+  }
+
   void deliver(const runtime::Recipe& recipe, std::vector<c10::IValue> outputs) override {
     size_t next = 0;
     std::string ignored;
@@ -249,7 +266,7 @@ class NativeCall final : public runtime::Call {
   Wrapping& wrapping_;
   const c10::IValue& arguments_;
   const std::type_info& types_;
-  NativeFunction::Body body_;
+  const decltype(Invocation::body)& body_;
   runtime::Signature signature_;
   bool runs_code_ = false;
   std::unique_ptr<api::ModuleState> state_;
@@ -261,10 +278,9 @@ class NativeCall final : public runtime::Call {
 NativeFunction::NativeFunction(Model model, Options options)
     : wrapping_(std::make_shared<Wrapping>(std::move(model), std::move(options))) {}
 
-c10::IValue NativeFunction::call(const c10::IValue& arguments, const std::type_info& types,
-                                 Body body) const {
-  if (wrapping_->disabled) return body(arguments);
-  NativeCall call(*wrapping_, arguments, types, body);
+c10::IValue NativeFunction::call(const Invocation& invocation) const {
+  if (wrapping_->disabled) return invocation.body(invocation.arguments);
+  NativeCall call(*wrapping_, invocation);
   wrapping_->function(call);
   return std::move(call.result);
 }
@@ -277,7 +293,7 @@ StateId present_state(const NativeFunction& native) {
 }
 
 runtime::WatchResult force_watch(const NativeFunction& native, const Invocation& invocation) {
-  NativeCall call(native.wrapping(), invocation.arguments, *invocation.types, invocation.body);
+  NativeCall call(native.wrapping(), invocation);
   return function_of(native).force_watch(call);
 }
 

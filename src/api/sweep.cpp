@@ -88,6 +88,7 @@ sweeping::Example api::example_of(const Invocation& call) {
 namespace detail {
 
 std::vector<Hole> warm(const Driven& model, const Sizes& sizes, bool for_one_file) {
+  if (for_one_file) function_of(model.native).forget_unless_repeatable(present_state(model.native));
   return sweeping::warm(model_of(model, model.native), sizes, for_one_file);
 }
 
@@ -96,7 +97,7 @@ CheckReport sweep(const Driven& model, const Sizes& sizes) {
     const Invocation call = model.invocation_at(size);
     sweeping::Example example = api::example_of(call);
     example.subject = run_of(call.arguments, [&model, call](const c10::IValue& arguments) {
-      return model.native.call(arguments, *call.types, call.body);
+      return model.native.call({arguments, call.types, call.body});
     });
     return example;
   };

@@ -18,6 +18,16 @@ torchscript::Method lowered(std::string name, const detail::NativeFunction& nati
                         function.branch_sets(detail::present_state(native)));
 }
 
+void demand_repeatable(const detail::NativeFunction& native) {
+  runtime::Function& function = detail::function_of(native);
+  if (const auto refusal = function.forget_unless_repeatable(detail::present_state(native))) {
+    throw std::runtime_error(function.name() + " no longer does what was recorded (" +
+                             refusal->text() +
+                             "). It has changed since, or it captures a tensor that was also an "
+                             "argument. Give inputs to export it");
+  }
+}
+
 Options without_disk_by_default(Options options) {
   if (!options.cache_dir) options.cache_dir = "";
   return options;
@@ -30,6 +40,11 @@ namespace detail {
 torch::jit::Module module_of(const NativeFunction& native) {
   const torchscript::Method forward = lowered("forward", native);
   return torchscript::module_of({&forward, 1}).toModule();
+}
+
+void write_file(const NativeFunction& native, const std::filesystem::path& path) {
+  const torchscript::Method forward = lowered("forward", native);
+  torchscript::export_file({&forward, 1}, path);
 }
 
 CheckReport check(const Driven& model, const Sizes& sizes) {
@@ -54,7 +69,10 @@ CheckReport check(const Driven& model, const Sizes& sizes) {
 void export_model(const std::vector<Method>& methods, const std::filesystem::path& path) {
   std::vector<torchscript::Method> all;
   all.reserve(methods.size());
-  for (const auto& [name, native] : methods) all.push_back(lowered(name, native));
+  for (const auto& [name, native] : methods) {
+    demand_repeatable(native);
+    all.push_back(lowered(name, native));
+  }
   torchscript::export_file(all, path);
 }
 
@@ -67,10 +85,11 @@ Loaded::Loaded(c10::IValue module, Options options)
 
 c10::IValue Loaded::run(const std::string& method, const std::vector<at::Tensor>& inputs) const {
   const c10::NoGradGuard no_grad;
-  return function_.call(std::tuple(method, inputs), typeid(Loaded), [&](const c10::IValue& call) {
+  const auto body = [&](const c10::IValue& call) {
     return torchscript::run_method(module_, method,
                                    call.toTupleRef().elements()[1].toListRef().vec());
-  });
+  };
+  return function_.call({std::tuple(method, inputs), &typeid(Loaded), body});
 }
 
 at::Tensor Loaded::decode(const at::Tensor& latent) const {

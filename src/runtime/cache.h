@@ -49,6 +49,7 @@ struct Derivation {
   trace::Tape tape;
   trace::Generalization general;
   Recipe recipe;
+  Later call;
   std::atomic<bool> contradicted = false;
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "log/log.h"
+#include "runtime/attempt.h"
 #include "trace/generalizer.h"
 
 namespace polytrace::runtime {
@@ -103,15 +104,20 @@ void add_guards(CacheUpdate& update, graph::Specialization fresh, std::string or
   update.entry = std::make_shared<CachedSpecialization>(std::move(fresh), std::move(origin));
 }
 
-trace::Generalization generalize(Watched& watched) {
+trace::Generalization generalize(Call& call, const ir::Inputs& inputs, trace::Tape& tape,
+                                 const Recipe& recipe) {
   const auto repeat = [&](std::span<const at::Tensor> stand_ins) {
-    Outcome repeated = watched.call.run_without_data(stand_ins);
-    if (!repeated.recipe.same_as(watched.recipe)) {
+    Outcome repeated = call.run_without_data(stand_ins);
+    if (!repeated.recipe.same_as(recipe)) {
       throw trace::Refused(trace::Reason::NotRepeatable, "it returned something else");
     }
     return std::move(repeated.outputs);
   };
-  return trace::generalize(watched.tape, watched.signature.inputs, watched.call, repeat);
+  return trace::generalize(tape, inputs, call, repeat);
+}
+
+trace::Generalization generalize(Watched& watched) {
+  return generalize(watched.call, watched.signature.inputs, watched.tape, watched.recipe);
 }
 
 void add_binding(Cache& cache, Watched& watched, const std::shared_ptr<BranchSet>& branch_set,
@@ -169,7 +175,7 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
                                          &guards::Guard::condition, &guards::Guard::condition)) {
       update.derivation =
           std::make_shared<Derivation>(signature.state, watched.keys.context, update.entry,
-                                       watched.tape, std::move(general), watched.recipe);
+                                       watched.tape, std::move(general), watched.recipe, watched.call.for_later());
       update.derivation->tape.let_go_of_weights();
     }
   } else {
@@ -190,6 +196,16 @@ std::shared_ptr<CachedSpecialization> recheck(Cache& cache, Watched watched) {
   const auto branch_set = cache.branch_set(watched.keys.branch_set, watched.call);
   add_binding(cache, watched, branch_set, derivation, entry);
   return entry;
+}
+
+std::optional<trace::Refusal> repeat(const Derivation& derivation) {
+  std::optional<trace::Refusal> refusal;
+  if (!derivation.call) return refusal;
+  derivation.call([&](Call& call) {
+    trace::Tape tape = derivation.tape;
+    refusal = attempt(call, [&] { generalize(call, call.identify().inputs, tape, derivation.recipe); });
+  });
+  return refusal;
 }
 
 }  // namespace polytrace::runtime

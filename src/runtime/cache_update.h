@@ -38,4 +38,7 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
 // specialization that it kept to. If there is none, what was known of the state is dropped.
 std::shared_ptr<CachedSpecialization> recheck(Cache& cache, Watched watched);
 
+// Runs such a model's code without data, and says where it departs from the derivation's tape.
+std::optional<trace::Refusal> repeat(const Derivation& derivation);
+
 }  // namespace polytrace::runtime

@@ -3,6 +3,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -44,6 +45,10 @@ struct Outcome {
 // What a model's regions made of a call that could not be replayed whole.
 enum class Regions : uint8_t { None, Learning, Served };
 
+class Call;
+// Presents an earlier call again, in its modes but without its tensors.
+using Later = std::function<void(c10::function_ref<void(Call&)> use)>;
+
 // Methods throw trace::Refused for what cannot be replayed. Those that run the model keep its
 // result for the caller and let its errors through.
 class Call : public trace::Host {
@@ -83,6 +88,8 @@ class Call : public trace::Host {
   virtual std::optional<uint64_t> code_entered() { return std::nullopt; }
   // On a copy of the arguments as they were, leaving the state as it is. Refuses on any error.
   virtual Outcome run_without_data(std::span<const at::Tensor> stand_ins) = 0;
+  // Empty if a snapshot vouches for the model.
+  virtual Later for_later() const { return {}; }
   // A binding now depends on the snapshot.
   virtual void keep_state() {}
 

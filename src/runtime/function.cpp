@@ -115,6 +115,18 @@ std::vector<std::shared_ptr<BranchSet>> Function::branch_sets(StateId state) con
   return cache_.branch_sets(state);
 }
 
+std::optional<Refusal> Function::forget_unless_repeatable(StateId state) {
+  const auto sets = cache_.branch_sets(state);
+  if (sets.empty()) return std::nullopt;
+  for (const Branch& branch : sets[0]->branches()) {
+    if (auto refusal = repeat(*branch.derivation)) {
+      forget(state);
+      return refusal;
+    }
+  }
+  return std::nullopt;
+}
+
 std::string Function::explain(bool plans, bool full) {
   return report_.summary(plans || full) + following_.explain() + shared_->plans.executor.explain() +
          (plans || full ? explain_graphs(plans) : "");

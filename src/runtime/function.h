@@ -49,6 +49,9 @@ class Function {
   void expect_many_sizes() { expects_many_sizes_ = true; }
   // One for each set of other arguments, that of the latest call first.
   std::vector<std::shared_ptr<BranchSet>> branch_sets(StateId state) const;
+  // For an export of a model whose state no one vouches for. It may have changed since it was
+  // watched, and a tape cannot tell an argument from the same tensor captured.
+  std::optional<trace::Refusal> forget_unless_repeatable(StateId state);
   // Drops what depends on a snapshot that is going away.
   void forget(StateId state) { cache_.forget(state); }
   // For a snapshot whose weights have left their device, and may come back.

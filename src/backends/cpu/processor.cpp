@@ -3,6 +3,18 @@
 #include <ATen/cpu/Utils.h>
 
 namespace polytrace::cpu {
+namespace {
+
+// On Intel's processors the instruction has half the peak of float32, and on AMD's twice it.
+bool multiplies_pairs_fast() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
 
 Processor& processor() {
   static Processor found = [] {
@@ -10,7 +22,7 @@ Processor& processor() {
     const auto has = [&](const char* name) {
       return capabilities.contains(name) && capabilities.at(name).toBool();
     };
-    return Processor{.bfloat16_pairs = has("avx512_bf16"),
+    return Processor{.bfloat16_pairs = has("avx512_bf16") && multiplies_pairs_fast(),
                      .bfloat16_tiles = (has("amx_bf16") && at::cpu::init_amx()) || has("bf16"),
                      .float16_tiles = has("amx_fp16") && at::cpu::init_amx(),
                      .int8_products = at::cpu::is_avx512_vnni_supported()};

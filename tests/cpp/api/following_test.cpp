@@ -235,7 +235,7 @@ TEST_F(Following, AnArgumentIsTheCallersOwnTensor) {
   };
   const auto fast = wrap(model);
   EXPECT_TRUE(matches(fast(special), special.sin()));
-  EXPECT_THAT(fast.explain(), HasSubstr("input0.size(2) % 2 == 0"));
+  EXPECT_THAT(fast.explain({.full = true}), HasSubstr("input0.size(2) % 2 == 0"));
   EXPECT_EQ(typeid(*special.unsafeGetTensorImpl()), typeid(c10::TensorImpl));
   expect_followed(fast, model, special);
   const Tensor other = image();

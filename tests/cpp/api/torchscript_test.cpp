@@ -101,6 +101,37 @@ TEST_F(TorchScript, WarmReportsHolesAndExportRefusesThem) {
   EXPECT_THAT([&] { load(path)(image(7, 8)); }, throws_with("input0.size(2) % 2 == 0"));
 }
 
+TEST_F(TorchScript, AnArgumentThatIsAlsoCapturedIsNotExportedAsOne) {
+  const Tensor first = image(8, 8);
+  const auto model = [&](const Tensor& x) { return x.relu() - first.mean(); };
+  const auto fast = wrap(model);
+  fast(first);
+  EXPECT_THAT([&] { export_model(fast, path); }, throws_with("also an argument"));
+  EXPECT_FALSE(std::filesystem::exists(path));
+
+  fast(first);
+  export_model(fast, path, one_image, {{9, 9}});
+  const Tensor other = image(8, 8);
+  EXPECT_TRUE(matches(load(path)(other).toTensor(), model(other)));
+}
+
+TEST_F(TorchScript, AnExportIsOfTheModelAsItIsNow) {
+  double scale = 2;
+  const auto model = [&](const Tensor& x, int64_t power) { return x.pow(power) * scale; };
+  const auto fast = wrap(model);
+  const Tensor x = image(8, 8);
+  fast(x, 3);
+  scale = 3;
+  EXPECT_THAT([&] { export_model(fast, path); }, throws_with("has changed"));
+
+  fast(x, 3);
+  {
+    const c10::AutoGradMode with_gradients(true);
+    export_model(fast, path);
+  }
+  EXPECT_TRUE(matches(load(path)(x).toTensor(), model(x, 3)));
+}
+
 TEST_F(TorchScript, CheckFindsASilentBranchAndOutlivesASegfault) {
   Probe probe;
   const auto model = [&](const Tensor& x) {
