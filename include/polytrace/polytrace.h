@@ -48,7 +48,8 @@ class Wrapped {
   template <class... Arguments>
   detail::Invocation invocation(const Arguments&... arguments) const {
     using Tuple = std::tuple<detail::Stored<Arguments>...>;
-    return {c10::IValue(Tuple(arguments...)), &typeid(Tuple), [callable = callable_](const c10::IValue& tuple) {
+    return {c10::IValue(Tuple(arguments...)), &typeid(Tuple),
+            [callable = callable_](const c10::IValue& tuple) {
               return c10::IValue(std::apply(*callable, tuple.to<Tuple>()));
             }};
   }

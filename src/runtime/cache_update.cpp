@@ -173,9 +173,9 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
     // Other code may have come to the same tape under other guards.
     if (!foreseen || !std::ranges::equal(general.guards, foreseen->general.guards, {},
                                          &guards::Guard::condition, &guards::Guard::condition)) {
-      update.derivation =
-          std::make_shared<Derivation>(signature.state, watched.keys.context, update.entry,
-                                       watched.tape, std::move(general), watched.recipe, watched.call.for_later());
+      update.derivation = std::make_shared<Derivation>(
+          signature.state, watched.keys.context, update.entry, watched.tape, std::move(general),
+          watched.recipe, watched.call.for_later());
       update.derivation->tape.let_go_of_weights();
     }
   } else {
@@ -203,7 +203,8 @@ std::optional<trace::Refusal> repeat(const Derivation& derivation) {
   if (!derivation.call) return refusal;
   derivation.call([&](Call& call) {
     trace::Tape tape = derivation.tape;
-    refusal = attempt(call, [&] { generalize(call, call.identify().inputs, tape, derivation.recipe); });
+    refusal =
+        attempt(call, [&] { generalize(call, call.identify().inputs, tape, derivation.recipe); });
   });
   return refusal;
 }

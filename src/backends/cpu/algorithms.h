@@ -15,6 +15,10 @@ void convolve_directly(const Convolution& conv, Range filters);
 // Only the output's pixels with these indices.
 void convolve_pixels_directly(const Convolution& conv, std::span<const int64_t> pixels);
 
+// As a linear layer over patches in bfloat16, which reads the weights as they lie.
+double pair_cycles(const Convolution& conv);
+void convolve_in_pairs(const Convolution& conv);
+
 double winograd_cycles(const Convolution& conv, Algorithm algorithm);
 
 // The outputs that Winograd leaves to be computed directly. doubts-inl.h says which and why.

@@ -45,10 +45,35 @@ float longest_row(const float* row, int64_t rows, int64_t stride, int64_t width)
   return longest;
 }
 
+// Maps a vector in each of some rows, and returns the sum of the results. `in_pairs` rounds those
+// to bfloat16, and puts two rows in one.
+HWY_INLINE Vector map_rows(float* first, int64_t rows, int64_t stride, bool in_pairs,
+                           const auto& map) {
+  Vector total = splat(0);
+  for (int64_t row = 0; !in_pairs && row < rows; ++row) {
+    const Vector result = map(load(first + row * stride));
+    store(result, first + row * stride);
+    total += result;
+  }
+  const auto rounded = [&](int64_t row) POLYTRACE_INLINE {
+    const auto bits = hn::BitCast(Unsigned(), map(load(first + row * stride)));
+    return (bits + hn::Set(Unsigned(), 0x8000)) & hn::Set(Unsigned(), 0xffff0000);
+  };
+  for (int64_t row = 0; in_pairs && row < rows; row += 2) {
+    const auto lower = rounded(row);
+    const auto upper = row + 1 < rows ? rounded(row + 1) : hn::Zero(Unsigned());
+    store(hn::BitCast(Floats(), hn::ShiftRight<16>(lower) | upper), first + row / 2 * stride);
+    total += hn::BitCast(Floats(), lower) + hn::BitCast(Floats(), upper);
+  }
+  return total;
+}
+
 class Attender {
  public:
   explicit Attender(const Attention& attention)
       : a_(attention),
+        words_(a_.in_pairs ? Words::kBFloat16Pairs : Words::kFloats),
+        to_base_two_(static_cast<float>(a_.scale * std::numbers::log2e)),
         depth_(a_.keys.width),
         width_(a_.values.width),
         block_(even_piece(a_.keys.length,
@@ -136,6 +161,18 @@ class Attender {
     read_rows(a_.keys, head, keys, to, key_stride_);
     transpose_rows(a_.values, head, keys, 1, to + block_ * key_stride_, value_stride_, strip);
     to[block_floats_ - 1] = longest_row(to, keys.count, key_stride_, depth_);
+    if (!a_.in_pairs) return;
+    for (int64_t key = 0; key < keys.count; ++key, to += key_stride_)
+      narrow(to, depth_, {to, Element::kBFloat16});
+    to += (block_ - keys.count) * key_stride_;
+    for (int64_t row = 0; row < width_; ++row, to += value_stride_) {
+      if (keys.count % 2 != 0) to[keys.count] = 0;
+      narrow(to, round_up(keys.count, 2), {to, Element::kBFloat16});
+    }
+  }
+
+  [[nodiscard]] int64_t words_in(int64_t count) const {
+    return a_.in_pairs ? divide_up(count, 2) : count;
   }
 
   void run_task(int64_t head, Range queries, const float* packed, float* scratch) {
@@ -147,6 +184,10 @@ class Attender {
       panels[i] = begin_panel(head, queries.piece(queries.first + i * kPanelWidth, kPanelWidth),
                               scratch, strip);
       panels[i].is_modest = has_modest_scores(panels[i], packed);
+      for (int64_t column = 0; a_.in_pairs && column < panels[i].columns; column += kLanes) {
+        map_rows(panels[i].queries + column, depth_, panels[i].columns, /*in_pairs=*/true,
+                 [](Vector x) POLYTRACE_INLINE { return x; });
+      }
     }
     Vector poison = splat(0);  // becomes NaN with the first value that is not finite
     for (int64_t block = 0; block < blocks_; ++block) {
@@ -162,7 +203,8 @@ class Attender {
 
   // No score is larger than its query's length times its key's.
   [[nodiscard]] bool has_modest_scores(const Panel& panel, const float* packed) const {
-    if (a_.mask.data || a_.causal) return false;
+    // With a running maximum the largest weight is 1, which bfloat16 holds exactly.
+    if (a_.mask.data || a_.causal || a_.in_pairs) return false;
     for (int64_t column = 0; column < panel.columns; column += kLanes) {
       Vector squares = splat(0);
       for (int64_t row = 0; row < depth_; ++row) {
@@ -182,9 +224,8 @@ class Attender {
     float* const sums = memory + depth_ * columns;
     const Panel panel{
         rows, columns, memory, sums, sums + (width_ + 1) * columns, sums + width_ * columns};
-    // Scores are taken to base 2.
-    transpose_rows(a_.queries, head, rows, static_cast<float>(a_.scale * std::numbers::log2e),
-                   panel.queries, columns, strip);
+    transpose_rows(a_.queries, head, rows, a_.in_pairs ? 1 : to_base_two_, panel.queries, columns,
+                   strip);
     std::fill_n(panel.sums, (width_ + 1) * columns, 0.0F);
     std::fill_n(panel.largest, columns, std::numeric_limits<float>::lowest());
     return panel;
@@ -220,13 +261,15 @@ class Attender {
     const bool masks = a_.mask.data || (a_.causal && own_keys.end() > panel.rows.first + 1);
     Lookahead none(nullptr, 0);
     multiply({.rows = keys,
-              .depth = depth_,
+              .depth = words_in(depth_),
               .columns = panel.columns,
               .left = block,
               .left_stride = key_stride_,
               .panel = panel.queries,
               .out = scores,
-              .out_stride = panel.columns},
+              .out_stride = panel.columns,
+              .words = words_,
+              .factor = a_.in_pairs ? to_base_two_ : 1},
              none);
     Vector poison = splat(0);
     for (int64_t column = 0; column < panel.columns; column += kLanes) {
@@ -241,27 +284,24 @@ class Attender {
       }
     }
     multiply({.rows = width_,
-              .depth = keys,
+              .depth = words_in(keys),
               .columns = panel.columns,
               .left = block + block_ * key_stride_,
               .left_stride = value_stride_,
               .panel = scores,
               .out = panel.sums,
               .out_stride = panel.columns,
-              .addend = panel.sums},
+              .addend = panel.sums,
+              .words = words_},
              none);
     return poison;
   }
 
   static HWY_NOINLINE void weigh_modestly(const Panel& panel, int64_t column, int64_t keys,
                                           float* scores) {
-    const int64_t stride = panel.columns;
-    Vector total = splat(0);
-    for (int64_t key = 0; key < keys; ++key, scores += stride) {
-      const Vector weight = modest_power_of_two(load(scores), kModestScore);
-      store(weight, scores);
-      total += weight;
-    }
+    const Vector total = map_rows(
+        scores, keys, panel.columns, /*in_pairs=*/false,
+        [](Vector score) POLYTRACE_INLINE { return modest_power_of_two(score, kModestScore); });
     store(load(panel.total + column) + total, panel.total + column);
   }
 
@@ -281,12 +321,9 @@ class Attender {
       }
     }
     const Vector now = hn::Max(hn::Max(largest[0], largest[1]), hn::Max(largest[2], largest[3]));
-    Vector total = splat(0);
-    for (int64_t key = 0; key < keys; ++key, scores += stride) {
-      const Vector weight = power_of_two(load(scores) - now);
-      store(weight, scores);
-      total += weight;
-    }
+    const Vector total =
+        map_rows(scores, keys, stride, a_.in_pairs,
+                 [=](Vector score) POLYTRACE_INLINE { return power_of_two(score - now); });
     const Vector shrink = power_of_two(before - now);
     store(now, panel.largest + column);
     store(hn::MulAdd(load(panel.total + column), shrink, total), panel.total + column);
@@ -325,6 +362,8 @@ class Attender {
   }
 
   Attention a_;
+  Words words_;
+  float to_base_two_;
   int64_t depth_;
   int64_t width_;
   int64_t block_;  // keys

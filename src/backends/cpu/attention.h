@@ -34,6 +34,8 @@ struct Attention {
   Target output;  // [batch, queries, heads, the values' width]
   HeadRows mask;  // [batch, heads, queries, keys], added to the scores if it has data
   bool causal;
+  // Multiplies in bfloat16, and so rounds the weights to that. The keys' width is even.
+  bool in_pairs;
 };
 
 // False if a score or a result is not finite, or a query has all its keys masked. The output then

@@ -1,3 +1,4 @@
+#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <cmath>
@@ -6,6 +7,7 @@
 #include "backends/cpu/attention.h"
 #include "backends/cpu/operands.h"
 #include "backends/cpu/operators.h"
+#include "backends/cpu/processor.h"
 #include "ops/references.h"
 
 namespace polytrace::cpu::operators {
@@ -70,6 +72,16 @@ at::Tensor attention(at::TensorList queries, at::TensorList keys, at::TensorList
   work.scale = scale.value_or(1 / std::sqrt(static_cast<double>(work.queries.width)));
   work.output = target_of(output);
   work.causal = causal;
+  // PyTorch's fused kernel rounds the weights too, and its other one does not.
+  const bool eager_rounds = !unfused && width == work.keys.width &&
+                            (!mask || mask->dim() % 2 == 0) &&
+                            at::globalContext().userEnabledFlashSDP();
+  const auto is_narrow = [](at::TensorList parts) {
+    return std::ranges::all_of(
+        parts, [](const auto& part) { return part.scalar_type() == at::kBFloat16; });
+  };
+  work.in_pairs = processor().bfloat16_pairs && eager_rounds && width % 2 == 0 &&
+                  is_narrow(queries) && is_narrow(keys) && is_narrow(values);
   // PyTorch has its own rules for infinite scores.
   if (attend(work)) return output;
   return ops::attention(query.tensors, key.tensors, value.tensors, scale, unfused, mask, causal);

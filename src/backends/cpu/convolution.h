@@ -59,6 +59,7 @@ struct Convolution {
 // With the multiplications that each needs for one output of a 3x3 kernel.
 enum class Algorithm : uint8_t {
   kDirect,             // 9
+  kBFloat16Pairs,      // 9, two at a time
   kWinograd2x2,        // 4
   kWinograd4x4,        // 2.25
   kWinogradUpsampled,  // 1.56, where each pixel was exactly doubled

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "backends/cpu/algorithms.h"
+#include "backends/cpu/linear.h"
 #include "backends/cpu/scratch.h"
 #include "backends/cpu/threads.h"
 
@@ -213,7 +214,60 @@ void for_each_part(const Convolution& conv, const Blocking& blocking, int64_t pi
   });
 }
 
+// In the order of the weights.
+void gather_narrow_patch(const Convolution& conv, int64_t pixel, float* spare, c10::BFloat16* to) {
+  const int64_t taps = conv.taps();
+  gather_patch(conv, locate(conv, pixel), {0, conv.channels}, spare);
+  narrow(spare, taps * conv.channels,
+         {conv.weight_channels_last ? static_cast<void*>(to) : spare, Element::kBFloat16});
+  const auto* by_tap = reinterpret_cast<const c10::BFloat16*>(spare);
+  for (int64_t tap = 0; tap < taps && !conv.weight_channels_last; ++tap) {
+#pragma GCC unroll 4
+    for (int64_t channel = 0; channel < conv.channels; ++channel)
+      to[channel * taps + tap] = *by_tap++;
+  }
+}
+
 }  // namespace
+
+double estimate_pairs(const Convolution& conv) {
+  const auto depth = static_cast<double>(conv.taps() * conv.channels);
+  const auto pixels = static_cast<double>(conv.output_pixels());
+  return depth * (static_cast<double>(divide_up(conv.filters, kLanes)) * (0.28 * pixels + 2) +
+                  1.5 * pixels);
+}
+
+void run_pairs(const Convolution& conv) {
+  const int64_t depth = conv.taps() * conv.channels;
+  const Range all{0, conv.output_pixels()};
+  const int64_t most = even_piece(all.count, 2 * kMostPixels, kBlockRows);
+  const int64_t workers = workers_for(static_cast<double>(most * depth));
+  const int64_t spare_floats = round_up(depth + kLanes, kLineFloats);
+  const Scratch<float> spare(workers * spare_floats);
+  const Scratch<c10::BFloat16> patches(most * depth);
+  const Scratch<float> sums(most * conv.filters);
+  for (int64_t first = 0; first < all.count; first += most) {
+    const int64_t rows = all.piece(first, most).count;
+    for_each_task(rows, workers, [&](int64_t row, int64_t worker) {
+      gather_narrow_patch(conv, first + row, spare.data() + worker * spare_floats,
+                          patches.data() + row * depth);
+    });
+    cpu::multiply({.rows = rows,
+                   .depth = depth,
+                   .filters = {0, conv.filters},
+                   .words = Words::kBFloat16Pairs,
+                   .input = {patches.data(), Element::kBFloat16},
+                   .weights = {conv.weight, depth, depth},
+                   .bias = conv.bias,
+                   .epilogue = {.formula = "a",
+                                .sample_rows = rows,
+                                .output = sums.data(),
+                                .output_stride = conv.filters}});
+    for_each_row(rows, static_cast<double>(conv.filters), [&](int64_t row) {
+      finish_pixel(conv, first + row, {0, conv.filters}, sums.data() + row * conv.filters);
+    });
+  }
+}
 
 double estimate_direct(const Convolution& conv) {
   return cycles_for(conv, conv.output_pixels(), conv.filters);
@@ -253,12 +307,18 @@ HWY_AFTER_NAMESPACE();
 namespace polytrace::cpu {
 
 HWY_EXPORT(estimate_direct);
+HWY_EXPORT(estimate_pairs);
 HWY_EXPORT(run_direct);
+HWY_EXPORT(run_pairs);
 HWY_EXPORT(run_listed);
 
 double direct_cycles(const Convolution& conv) {
   return HWY_DYNAMIC_DISPATCH(estimate_direct)(conv);
 }
+
+double pair_cycles(const Convolution& conv) { return HWY_DYNAMIC_DISPATCH(estimate_pairs)(conv); }
+
+void convolve_in_pairs(const Convolution& conv) { HWY_DYNAMIC_DISPATCH(run_pairs)(conv); }
 
 void convolve_directly(const Convolution& conv, Range filters) {
   HWY_DYNAMIC_DISPATCH(run_direct)(conv, filters);

@@ -20,10 +20,10 @@ namespace polytrace::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kFewRows = 4;
-// In a task, and in a block of the depth. A wide panel takes more cache.
-constexpr int64_t kMostRows = kPanelWidth > 16 ? 192 : 384;
+// In a task, and in a block of the depth.
+constexpr int64_t kMostRows = 384;
 constexpr int64_t kMostFilters = 1024;
-constexpr int64_t kMostWords = kPanelWidth > 16 ? 640 : 768;
+constexpr int64_t kMostWords = 768;
 constexpr int64_t kLookaheadLines = (kMostWords / kLineFloats + 2) * kPanelWidth;
 
 void run_epilogue(const Epilogue& epilogue, Strided sums, Range rows, Range filters) {
@@ -49,17 +49,19 @@ class Multiplier {
  public:
   explicit Multiplier(const Linear& linear)
       : l_(linear),
-        packing_(l_.words == Words::kFloats ? 1 : 2),
         word_type_(l_.words == Words::kFloats          ? Element::kFloat32
                    : l_.words == Words::kBFloat16Pairs ? Element::kBFloat16
+                   : l_.words == Words::kInt8Quads     ? Element::kInt8
                                                        : Element::kInt32),
+        packing_(l_.words == Words::kInt16Pairs ? 2 : 4 / size_of(word_type_)),
         sums_in_output_(l_.epilogue.formula.size() == 1 && l_.epilogue.output.is_float()),
         block_(even_piece(l_.depth / packing_, kMostWords, kLineFloats)),
-        gathers_(l_.input.type != word_type_ || block_ * packing_ < l_.depth),
+        gathers_(l_.input.type != word_type_ || l_.words == Words::kInt8Quads ||
+                 block_ * packing_ < l_.depth),
         row_stride_(gathers_ ? spread_stride(block_) : block_) {}
 
   void run() const {
-    if (l_.rows <= kFewRows && l_.depth >= 16 * kLanes && l_.words != Words::kInt16Pairs)
+    if (l_.rows <= kFewRows && l_.depth >= 16 * kLanes && l_.input.type != Element::kInt8)
       return run_dot_products();
     const int64_t panels = divide_up(l_.filters.count, kPanelWidth);
     const auto vectors = static_cast<double>(l_.depth * divide_up(l_.filters.count, kLanes));
@@ -74,7 +76,7 @@ class Multiplier {
     }
     const int64_t most_rows = round_up(divide_up(l_.rows, row_parts), kBlockRows);
     const int64_t sum_stride = spread_stride(divide_up(panels, filter_parts) * kPanelWidth);
-    const int64_t panel_floats = round_up(block_ * kPanelWidth, kLineFloats);
+    const int64_t panel_floats = round_up((block_ + 1) * kPanelWidth, kLineFloats);
     const int64_t row_floats = gathers_ ? most_rows * row_stride_ : 0;
     const int64_t sum_floats = sums_in_output_ ? 0 : most_rows * sum_stride;
     const int64_t floats = panel_floats + row_floats + sum_floats + kLanes * strip_stride();
@@ -110,6 +112,11 @@ class Multiplier {
   void to_words(Source from, int64_t count, float* to) const {
     if (l_.words == Words::kFloats) return widen(from, count, to);
     if (l_.words == Words::kBFloat16Pairs) return widen({from.bytes}, count / 2, to);
+    if (l_.words == Words::kInt8Quads) {
+      return for_each_vector(count / 4, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+        store(hn::Xor(load(from.as<float>() + i, lanes), sign_of_each_byte()), to + i, lanes);
+      });
+    }
     const hn::ScalableTag<int16_t> wide;
     const hn::Rebind<int8_t, decltype(wide)> bytes;
     const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
@@ -146,6 +153,7 @@ class Multiplier {
                         next += width;
                       });
     }
+    if (l_.words == Words::kInt8Quads) append_surplus(space.panel, words.count, width);
   }
 
   void expect(Range filters, Range words, Lookahead& lookahead) const {
@@ -256,8 +264,8 @@ class Multiplier {
   }
 
   const Linear& l_;
-  int64_t packing_;    // elements in a word
   Element word_type_;  // of operands that are words as they lie
+  int64_t packing_;    // elements in a word
   bool sums_in_output_;
   int64_t block_;  // words
   bool gathers_;   // or reads the input in place

@@ -7,7 +7,7 @@
 namespace polytrace::cpu {
 
 // What each 32 bits of a product's operands hold.
-enum class Words : uint8_t { kFloats, kBFloat16Pairs, kInt16Pairs };
+enum class Words : uint8_t { kFloats, kBFloat16Pairs, kInt16Pairs, kInt8Quads };
 
 // [filters, depth] as dense blocks. With `scales`, each block is multiplied by its own, and rounded
 // to their type.
@@ -32,10 +32,10 @@ struct Epilogue {
 
 struct Linear {
   int64_t rows;
-  int64_t depth;  // even, for pairs
+  int64_t depth;  // in whole words
   Range filters;  // of the output, of which `weights` has just these
   Words words;
-  Source input;  // dense; int8 for int16 pairs, as the weights are
+  Source input;  // dense; int8 for words of integers, as the weights are
   Weights weights;
   const float* bias;      // may be null
   const float* residual;  // laid out like the output; only for an output of floats with no formula
@@ -48,6 +48,7 @@ void multiply(const Linear& linear);
 void finish(const Epilogue& epilogue, Source sums, int64_t rows, Range filters);
 
 // Rotates each row as ops::rotate_rows does, and rounds it to int8 with a scale of its own.
+// The columns come out in another order, which is the same for both operands of a product.
 void quantize_rows(const Weights& matrix, Range rows, int64_t depth, int8_t* codes, float* scales);
 
 }  // namespace polytrace::cpu

@@ -113,7 +113,7 @@ void multiply_int8(const Layer& layer, Steps& steps) {
     const Range filters = Range{0, layer.filters}.piece(first, piece);
     quantize_rows(layer.weights, filters, depth, codes.mutable_data_ptr<int8_t>(),
                   filter_scales.data() + first);
-    if (processor().int8_products) {
+    if (processor().int8_tiles) {
       at::Tensor sums = dense_empty({layer.rows, filters.count}, 1, at::kInt);
       at::_int_mm_out(sums, rows, codes.narrow(0, 0, filters.count).t());
       finish(epilogue, source_of(sums), layer.rows, filters);
@@ -121,7 +121,7 @@ void multiply_int8(const Layer& layer, Steps& steps) {
       multiply({.rows = layer.rows,
                 .depth = depth,
                 .filters = filters,
-                .words = Words::kInt16Pairs,
+                .words = processor().int8_quads ? Words::kInt8Quads : Words::kInt16Pairs,
                 .input = source_of(rows),
                 .weights = {source_of(codes), depth, depth},
                 .epilogue = epilogue});

@@ -10,6 +10,7 @@
 #include "backends/cpu/linear.h"
 #include "backends/cpu/lookahead.h"
 
+HWY_BEFORE_NAMESPACE();
 namespace polytrace::cpu::HWY_NAMESPACE {
 
 // The sums that stay in registers: 12 of 16, or 24 of 32.
@@ -31,6 +32,7 @@ struct Product {
   const float* addend = nullptr;      // with the stride of `out`, and may be `out`
   const float* next_panel = nullptr;  // to prefetch
   Words words = Words::kFloats;       // of `left` and `panel`, in which the depth counts
+  float factor = 1;                   // of the sums of bfloat16 pairs
 };
 
 // How often `multiply` steps its lookahead.
@@ -38,8 +40,16 @@ constexpr int64_t lookahead_steps(int64_t rows, int64_t depth) {
   return divide_up(rows, kBlockRows) * divide_up(depth, kLineFloats);
 }
 
+// The instruction for int8 takes one side unsigned. So each byte of `left` has its sign flipped,
+// which adds 128, and the panel has one more row: what that adds to each sum.
+HWY_INLINE Vector sign_of_each_byte() {
+  return hn::BitCast(Floats(), hn::Set(Unsigned(), 0x80808080));
+}
+void append_surplus(float* panel, int64_t depth, int64_t width);
+
 void multiply(const Product& product, Lookahead& lookahead);
 
 }  // namespace polytrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
 #endif

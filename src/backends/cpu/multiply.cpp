@@ -54,8 +54,8 @@ HWY_INLINE void store_sums(const Product& product, int64_t first_row,
   if (!whole) store_partial_sums(product, {first_row, kRows}, partial);
 }
 
-// The sums of int16 pairs are int32. Only a processor that has the instruction for bfloat16 pairs
-// is given them, so the other targets' form serves the tests.
+// The sums of integers are int32. Only a processor that has the instruction for bfloat16 pairs or
+// int8 quads is given them, so the other targets' forms serve the tests.
 template <Words kWords>
 HWY_INLINE Vector add_product(Vector a, Vector b, Vector sum) {
   if constexpr (kWords == Words::kFloats) {
@@ -70,6 +70,18 @@ HWY_INLINE Vector add_product(Vector a, Vector b, Vector sum) {
       return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::BitCast(Unsigned(), x)));
     };
     return hn::MulAdd(lower(a), lower(b), hn::MulAdd(hn::And(a, upper), hn::And(b, upper), sum));
+#endif
+  } else if constexpr (kWords == Words::kInt8Quads) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#else
+    auto total = hn::BitCast(Signed(), sum);
+    for (int shift = 0; shift < 32; shift += 8) {
+      total += (hn::ShiftRightSame(hn::BitCast(Signed(), a), shift) & hn::Set(Signed(), 0xff)) *
+               hn::ShiftRight<24>(hn::ShiftLeftSame(hn::BitCast(Signed(), b), 24 - shift));
+    }
+    return hn::BitCast(Floats(), total);
 #endif
   } else {
 #if HWY_TARGET == HWY_AVX2
@@ -157,12 +169,21 @@ void multiply_blocks(const Product& product, Range rows, Lookahead& lookahead) {
     }
     if (depth > 0) lookahead.step();
     for (int64_t k = 0; k < depth; ++k) add_outer_product<kWords>(left, k, panel, sums);
-    if constexpr (kWords == Words::kInt16Pairs) {
+    if constexpr (kWords == Words::kInt16Pairs || kWords == Words::kInt8Quads) {
+      const float* surplus = panel + depth * kVectors * kLanes;
 #pragma GCC unroll 24
       for (int i = 0; i < kRows * kVectors; ++i) {
         Vector& sum = sums[i / kVectors][i % kVectors];
-        sum = hn::ConvertTo(Floats(), hn::BitCast(Signed(), sum));
+        auto whole = hn::BitCast(Signed(), sum);
+        if constexpr (kWords == Words::kInt8Quads)
+          whole -= hn::BitCast(Signed(), load(surplus + i % kVectors * kLanes));
+        sum = hn::ConvertTo(Floats(), whole);
       }
+    }
+    if constexpr (kWords == Words::kBFloat16Pairs) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kRows * kVectors; ++i)
+        sums[i / kVectors][i % kVectors] *= splat(product.factor);
     }
     store_sums(product, first_row, sums);
   }
@@ -179,9 +200,27 @@ constexpr auto list_block_shapes(std::integer_sequence<int, kIndex...> /*indices
 
 }  // namespace
 
+void append_surplus(float* panel, int64_t depth, int64_t width) {
+  constexpr int kChains = 4;
+  for (int64_t column = 0; column < width; column += kLanes) {
+    Vector sums[kChains] = {splat(0), splat(0), splat(0), splat(0)};
+    for (int64_t k = 0; k < depth; k += kChains) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kChains; ++i) {
+        if (k + i == depth) break;
+        sums[i] = add_product<Words::kInt8Quads>(sign_of_each_byte(),
+                                                 load(panel + (k + i) * width + column), sums[i]);
+      }
+    }
+    auto total = hn::Zero(Signed());
+    for (const Vector& sum : sums) total += hn::BitCast(Signed(), sum);
+    store(hn::BitCast(Floats(), total), panel + depth * width + column);
+  }
+}
+
 void multiply(const Product& product, Lookahead& lookahead) {
   static constexpr auto kShapes =
-      list_block_shapes(std::make_integer_sequence<int, 3 * kShapeCount>());
+      list_block_shapes(std::make_integer_sequence<int, 4 * kShapeCount>());
   const auto* shapes = kShapes.data() + static_cast<int64_t>(product.words) * kShapeCount;
   const int64_t vectors = divide_up(product.columns, kLanes);
   const auto run = [&](int64_t height, Range rows) {

@@ -25,7 +25,8 @@ Processor& processor() {
     return Processor{.bfloat16_pairs = has("avx512_bf16") && multiplies_pairs_fast(),
                      .bfloat16_tiles = (has("amx_bf16") && at::cpu::init_amx()) || has("bf16"),
                      .float16_tiles = has("amx_fp16") && at::cpu::init_amx(),
-                     .int8_products = at::cpu::is_avx512_vnni_supported()};
+                     .int8_quads = has("avx512_vnni"),
+                     .int8_tiles = has("amx_int8") && at::cpu::init_amx()};
   }();
   return found;
 }

@@ -10,6 +10,7 @@
 #include "backends/cpu/algorithms.h"
 #include "backends/cpu/arena.h"
 #include "backends/cpu/operators.h"
+#include "backends/cpu/processor.h"
 #include "support.h"
 
 namespace polytrace::cpu::test {
@@ -206,6 +207,24 @@ TEST_P(ConvolutionTest, AnyKernelAndStrideMatchesAten) {
                                   one_of({1, 1, 2, 3, 5}), one_of({1, 1, 3, 4, 7})});
     layer.stride = {between(1, 3), between(1, 3)};
   });
+}
+
+TEST_P(ConvolutionTest, BFloat16PairsMatchAten) {
+  const Processor real = processor();
+  if (GetParam() <= HWY_AVX3 && !real.bfloat16_pairs) GTEST_SKIP() << "no such instruction";
+  processor().bfloat16_pairs = true;
+  for (const int64_t side : {1, 2, 3, 4, 5, 6, 7, 41}) {
+    Layer layer = plain(2, one_of({6, 46, 180}), one_of({130, 200}), side, side + 1);
+    layer.stride = {2, 2};
+    layer = with_options(layer);
+    for (at::Tensor* tensor : {&layer.input, &layer.weight}) *tensor = tensor->to(at::kBFloat16);
+    if (layer.residual) layer.residual = layer.residual->to(at::kBFloat16);
+    cpu::Convolution conv = layer.sizes();
+    conv.input.type = conv.weight.type = Element::kBFloat16;
+    EXPECT_EQ(cpu::choose_algorithm(conv), Algorithm::kBFloat16Pairs);
+    EXPECT_TRUE(is_close(layer.run(), layer.reference(), 6e-3));
+  }
+  processor() = real;
 }
 
 TEST_P(ConvolutionTest, SpansSeveralBlocksChunksAndPanels) {

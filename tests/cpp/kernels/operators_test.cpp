@@ -84,12 +84,13 @@ TEST_P(OperatorTest, LinearMatchesAten) {
   check_linear({2, 7, 2700}, 70);
 }
 
-// Each path is taken whatever the processor, but for AVX-512's own instruction for bfloat16.
+// Each path is taken whatever the processor, but for AVX-512's own instructions.
 TEST_P(OperatorTest, LinearInBFloat16AndInt8MatchesAtenOnEveryPath) {
   const Processor real = processor();
-  for (const bool offered : {false, true}) {
-    processor().int8_products = offered;
-    processor().bfloat16_pairs = offered && (GetParam() > HWY_AVX3 || real.bfloat16_pairs);
+  for (const int path : {0, 1, 2}) {
+    processor().int8_tiles = path == 2;
+    processor().int8_quads = path == 1 && (GetParam() > HWY_AVX3 || real.int8_quads);
+    processor().bfloat16_pairs = path == 1 && (GetParam() > HWY_AVX3 || real.bfloat16_pairs);
     for (const auto [rows, depth, filters] :
          {std::array<int64_t, 3>{3, 512, 70}, {19, 64, 8}, {50, 2752, 40}, {391, 128, 801}}) {
       const at::Tensor input = normal({rows, depth}).to(at::kBFloat16);
@@ -198,6 +199,34 @@ TEST_P(OperatorTest, AttentionMatchesAten) {
   }
   check_attention(301, 523, 40, 40);
   check_attention(129, 200, 512, 520);
+}
+
+TEST_P(OperatorTest, AttentionInBFloat16PairsIsAsNearAsAten) {
+  const Processor real = processor();
+  if (GetParam() <= HWY_AVX3 && !real.bfloat16_pairs) GTEST_SKIP() << "no such instruction";
+  processor().bfloat16_pairs = true;
+  for (int trial = 0; trial < 24; ++trial) {
+    const int64_t width = 2 * between(4, 40);
+    const int64_t keys = between(2, 420);
+    const at::Tensor query = normal({2, 2, between(30, 140), width}).to(at::kBFloat16);
+    const at::Tensor key = normal({2, 2, keys, width}).to(at::kBFloat16);
+    const at::Tensor value = normal({2, 2, keys, width}).to(at::kBFloat16);
+    const double scale = std::array{0.1, -0.3, 1.5, 0.02}[trial % 4];
+    const bool causal = trial % 3 == 1 && scale > 0;
+    std::optional<at::Tensor> mask;
+    if (trial % 3 == 2) mask = normal({2, 1, 1, keys}).to(at::kBFloat16);
+    const at::Tensor expected = at::scaled_dot_product_attention(
+        wide(query), wide(key), wide(value), wide(mask), 0, causal, scale);
+    const auto error = [&](const at::Tensor& result) {
+      return (result - expected).norm().item<double>();
+    };
+    const at::Tensor result = attention(query, key, value, scale, /*unfused=*/false, mask, causal);
+    EXPECT_TRUE(lives_in_arena(result));
+    EXPECT_LE(error(result), 1.1 * error(at::scaled_dot_product_attention(query, key, value, mask,
+                                                                          0, causal, scale)))
+        << trial;
+  }
+  processor() = real;
 }
 
 TEST_P(OperatorTest, AttentionFollowsScoresThatRiseFromBlockToBlock) {
