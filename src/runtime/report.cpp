@@ -60,8 +60,11 @@ void Report::watched(const CacheUpdate& update, const std::string& cause) {
 }
 
 void Report::fell_back(trace::Refusal refusal, Regions regions) {
-  // The model's first line does not tell one such cause from another.
-  const std::string particular = refusal.source.empty() ? refusal.detail : refusal.source;
+  // The model's first line does not tell one such cause from another. A model that is never
+  // replayed has one cause, though its detail changes with each try.
+  const bool goes_by_detail =
+      refusal.source.empty() && refusal.reason != trace::Reason::NeverReplayed;
+  const std::string particular = goes_by_detail ? refusal.detail : refusal.source;
   if (refusal.source.empty()) refusal.source = source_;
   const bool is_whole = role_ != Role::Region;
   store::Ledger::Posting posting{kNoLine, 0};
