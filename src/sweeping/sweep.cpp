@@ -72,8 +72,34 @@ double tolerance_for(const at::Tensor& result, const Example& example) {
                                                             : 1e-4;
 }
 
+// The model's effects once its inputs are moved by their last bit, which shows how many digits it
+// settles itself. Whole numbers stay, since a model may count or choose by them.
+Tensors nudged_effects(const Example& example) {
+  const Run nudged = [&](const Tensors& inputs) {
+    for (const at::Tensor& input : inputs) {
+      if (input.scalar_type() != at::kFloat || ir::unsupported_kind(input) != nullptr) continue;
+      const at::Tensor all = ir::span_of(input);
+      all.copy_(all.where(all.eq(all.round()), all.nextafter(all.mul(2))));
+    }
+    return example.model(inputs);
+  };
+  try {
+    return run_eagerly(nudged, example.inputs);
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
+// Room for the model's own rounding, which even a subject without any error would be blamed for.
+double noise_of(const at::Tensor& wanted, const at::Tensor& nudged, double typical) {
+  if (nudged.sizes() != wanted.sizes() || nudged.dtype() != wanted.dtype()) return 0;
+  const auto largest = nudged.sub(wanted).abs().nan_to_num(0, 0, 0).max().item<double>();
+  return std::min(2 * largest, 1e-3 * typical);
+}
+
 // Empty if there is none beyond rounding.
-std::string difference(const Tensors& got, const Tensors& wanted, const Example& example) {
+std::string difference(const Tensors& got, const Tensors& wanted, const Example& example,
+                       const Tensors& nudged = {}) {
   const size_t results = wanted.size() - example.inputs.size();
   if (got.size() != wanted.size()) {
     return c10::str("it returns ", got.size() - example.inputs.size(), " tensors, not ", results);
@@ -91,7 +117,10 @@ std::string difference(const Tensors& got, const Tensors& wanted, const Example&
       if (others.numel() != 0) typical = others.median().item<double>();
       relative = tolerance_for(wanted[i], example);
     }
-    if (!at::allclose(got[i].to(wanted[i].device()), wanted[i], relative, relative * typical,
+    const double noise =
+        typical > 0 && nudged.size() == wanted.size() ? noise_of(wanted[i], nudged[i], typical) : 0;
+    if (!at::allclose(got[i].to(wanted[i].device()), wanted[i], relative,
+                      relative * typical + noise,
                       /*equal_nan=*/true)) {
       return i < results ? c10::str("result ", i, " has other values than the model's")
                          : c10::str("it leaves other values in input ", i - results);
@@ -172,6 +201,8 @@ Trial compare(const std::function<Example()>& make_example,
       return {Verdict::Crashes, gist_of(error)};
     }
     std::string detail = example.model ? difference(got, wanted, example) : "";
+    if (!detail.empty() && !example.has_eagers_kernels)
+      detail = difference(got, wanted, example, nudged_effects(example));
     if (!detail.empty()) return {Verdict::Wrong, std::move(detail)};
   }
   return {};

@@ -74,6 +74,17 @@ def test_a_wrong_replay_is_found():
     assert polytrace.sweep(wrapped, image, [(8, 8), (9, 8)]).wrong == [(9, 8)]
 
 
+def test_a_subject_is_blamed_for_its_own_error_and_not_for_the_models():
+    def wrong(factor, subject):
+        return polytrace.sweep(
+            lambda x: (x * factor).sin(), image, [(40, 40)], subject=subject
+        ).wrong
+
+    assert not wrong(1500, lambda x: (x.double() * 1500).sin().float())
+    assert wrong(1500, lambda x: (x * 1500).sin() + 2e-3)
+    assert wrong(1, lambda x: x.sin() + 1.5e-4)
+
+
 def test_a_size_that_is_not_replayed_does_not_pass():
     def model(x):
         return x * x.sum().item() if x.size(2) % 2 else x + 1
