@@ -26,7 +26,7 @@ constexpr auto kTable = std::to_array<Row>({
      "polytrace::add_layer_norm polytrace::attention polytrace::conv2d polytrace::fp8_linear "
      "polytrace::geglu polytrace::group_norm polytrace::group_norm_affine polytrace::layer_norm "
      "polytrace::linear polytrace::all_gather_and_add polytrace::conv3d polytrace::pointwise "
-     "polytrace::rms_norm polytrace::rotary"},
+     "polytrace::normalize polytrace::rms_norm polytrace::rotary"},
     {kPlain, kBarrier, "polytrace::dense_rows polytrace::autocast"},
     {kCommunicates | kIgnoresLayout | kElementwise, kBarrier | kCapturable,
      "polytrace::all_gather polytrace::all_gather_and_add polytrace::compare_ranks"},

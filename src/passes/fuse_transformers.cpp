@@ -5,6 +5,8 @@
 namespace polytrace::passes {
 namespace {
 
+int64_t wrapped(const Argument& dim, int64_t rank) { return (dim.constant.toInt() + rank) % rank; }
+
 bool fold_narrowing(Match& match, const Context& /*context*/) {
   const Program& program = match.program();
   return is_cast(program, match.root()) && program[match["wide"]].dtype == at::kFloat &&
@@ -18,6 +20,41 @@ bool fuse_norm_weight(Match& match, const Context& /*context*/) {
   return match.sizes(match["weight"]) == c10::DimVector{match.sizes(match["norm"]).back()} &&
          match.program()[match["norm"]].dtype == result.dtype &&
          match.replace_with(with(norm, {{"weight", match["weight"]}}));
+}
+
+// A wider result loses the rounding in between, which is fair only if the input was as narrow.
+bool extend_normalize(Match& match, Fields fields) {
+  const Program& program = match.program();
+  const Node& norm = match.node("norm");
+  const Value& input = program[norm["input"]];
+  const Value& result = program[match.root().results[0]];
+  const c10::ScalarType between = program[match["norm"]].dtype;
+  return result.sizes == input.sizes && (between == result.dtype || between == input.dtype) &&
+         match.replace_with(with(with(norm, fields), {{"dtype", type_unless_like(result, input)}}));
+}
+
+bool scale_normalize(Match& match, const Context& /*context*/) {
+  const Node& norm = match.node("norm");
+  const Node& product = match.root();
+  const Argument& other =
+      product[product["self"].value() == match["norm"].value() ? "other" : "self"];
+  if (const auto factor = other.number())
+    return norm["length"].is(1) && extend_normalize(match, {{"length", *factor}});
+  if (other.value() == kNoValue || other.value() == match["norm"].value()) return false;
+  const Value& input = match.program()[norm["input"]];
+  const Value& weight = match.program()[other];
+  const int64_t dim = wrapped(norm["dim"], input.rank());
+  const int64_t along = dim + weight.rank() - input.rank();
+  return along >= 0 && weight.sizes[along] == input.sizes[dim] &&
+         weight.element_count() == input.sizes[dim] && extend_normalize(match, {{"weight", other}});
+}
+
+bool skip_zero_bias(Match& match, const Context& /*context*/) {
+  return extend_normalize(match, {});
+}
+
+bool activate_normalize(Match& match, const Context& /*context*/) {
+  return extend_normalize(match, {{"silu", true}});
 }
 
 // The `cat` that made a list's only tensor, if its parts are few and have its type and rank.
@@ -34,8 +71,6 @@ const Node* cat_behind(const Match& match, const Argument& tensor) {
   });
   return fits && (*cat)["tensors"].values.size() <= kMostParts ? cat : nullptr;
 }
-
-int64_t wrapped(const Argument& dim, int64_t rank) { return (dim.constant.toInt() + rank) % rank; }
 
 bool fold_cat_into_rotary(Match& match, const Context& /*context*/) {
   const auto& parts = match.root()["parts"].values;
@@ -167,16 +202,24 @@ bool fold_weight_scales(Match& match, const Context& /*context*/) {
 
 Rewrites fusing_transformers() {
   const Pattern layer = op("polytrace::linear", {{"scales", kNone}});
+  const Pattern linear_norm = op("polytrace::normalize", {{"silu", 0}}).as("norm");
+  const Pattern bare_norm = op("polytrace::normalize", {{"weight", kNone}, {"silu", 0}}).as("norm");
   return {
       {"widen_in_packer", layer, fold_weight_scales},
       {"widen_in_packer", layer, fold_weight_cast},
       {"fold_narrowing",
-       op(kCasts, {{"self", op("polytrace::rms_norm polytrace::rotary").as("wide")}}),
+       op(kCasts,
+          {{"self", op("polytrace::normalize polytrace::rms_norm polytrace::rotary").as("wide")}}),
        fold_narrowing},
       {"fuse_norm_weight",
        op("mul.Tensor", {{"self", op("polytrace::rms_norm", {{"weight", kNone}}).as("norm")},
                          {"other", "weight"}}),
        fuse_norm_weight},
+      {"extend_normalize", op("mul.Tensor mul.Scalar", {{"self", bare_norm}}), scale_normalize},
+      {"extend_normalize",
+       op("add.Tensor add.Scalar", {{"self", linear_norm}, {"other", 0}, {"alpha", 1}}),
+       skip_zero_bias},
+      {"extend_normalize", op("silu", {{"self", linear_norm}}), activate_normalize},
       {"fold_cat", op("polytrace::rotary"), fold_cat_into_rotary},
       {"fold_cat", op("polytrace::attention"), fold_cat_into_attention},
   };

@@ -209,6 +209,31 @@ Pattern spelled_rms_norm() {
   return op("mul.Tensor", {{"self", "x"}, {"other", op("rsqrt", {{"self", sum}})}});
 }
 
+// x / max(|x|, least_length), with a least length whose inverse is finite.
+bool recognize_normalize(Match& match, const Context& /*context*/) {
+  const Argument& dim = match.node("length")["dim"];
+  const auto dims = dim.is_none() ? c10::DimVector() : dim.constant.toDimVector();
+  const double least_length = match.node("divisor")["min"].number().value_or(0);
+  const Argument narrow = before_widening(match, match["x"]);
+  const Value& result = match.program()[match.root().results[0]];
+  return dims.size() == 1 && least_length >= std::numeric_limits<float>::min() &&
+         match.replace_with(
+             make_node("polytrace::normalize",
+                       {{"input", narrow},
+                        {"dim", dims[0]},
+                        {"least_length", least_length},
+                        {"dtype", type_unless_like(result, match.program()[narrow])}}));
+}
+
+Pattern spelled_normalize() {
+  const Pattern length = op("linalg_vector_norm norm.ScalarOpt_dim",
+                            {{"self", "x"}, {"ord", 2}, {"p", 2}, {"keepdim", 1}, {"dtype", kNone}})
+                             .as("length");
+  const Pattern divisor = op("clamp_min", {{"self", length}}).as("divisor");
+  return op("div.Tensor",
+            {{"self", "x"}, {"other", op("expand_as", {{"self", divisor}, {"other", "x"}})}});
+}
+
 bool recognize_attention(Match& match, const Context& /*context*/) {
   const Node& attention = match.root();
   const auto& query = match.sizes(match["query"]);
@@ -258,6 +283,7 @@ Rewrites recognizing() {
       {"recognize_layer_norm", op("layer_norm native_layer_norm"), recognize_layer_norm},
       {"recognize_rms_norm", op("rms_norm"), recognize_rms_norm},
       {"recognize_rms_norm", spelled_rms_norm(), recognize_spelled_rms_norm},
+      {"recognize_normalize", spelled_normalize(), recognize_normalize},
       {"recognize_attention",
        op("scaled_dot_product_attention",
           {{"query", "query"}, {"key", "key"}, {"value", "value"}, {"dropout_p", 0}}),

@@ -106,6 +106,16 @@ def rms_norm(draw):
         yield BOTH, (x, draw(x.shape[-1]), 0.1), {}
 
 
+def normalize(draw):
+    for x in rows(draw):
+        backends = "cpu" if x.shape[-1] >= 8 else ""
+        yield backends, (x, -1), {}
+        yield backends, (x, -1, 3.0, 2.5, draw(x.shape[-1]), True), {}
+    for x in images(draw):
+        yield "cpu" if x.shape[1] >= 8 else "", (x, 1, 1e-12, 4.0, draw(x.shape[1], 1, 1)), {}
+    yield "", (draw(9, 9, 9), 0), {}
+
+
 def rotary(draw):
     for halves in (False, True):
         for width in (2, 6, 16, 40, 128):
@@ -212,6 +222,7 @@ def kernel(name, *args, **kwargs):
         conv3d,
         pointwise,
         rms_norm,
+        normalize,
         rotary,
         group_norm,
         group_norm_affine,

@@ -73,6 +73,11 @@ def spelled_norm(self, x, cos, sin, dim=-1):
     return self.gain * (wide * torch.rsqrt(wide.pow(2).mean(dim, keepdim=True) + 1e-6)).to(x.dtype)
 
 
+def channel_norm(self, x, *_):
+    unit = F.normalize(x.transpose(1, 3).float()).to(x.dtype)
+    return F.silu(unit * WIDTH**0.5 * self.gain[:, None, None] + 0.0)
+
+
 def attend(x, keys=None, **options):
     query, keys = x.transpose(1, 2), (x if keys is None else keys).transpose(1, 2)
     return F.scaled_dot_product_attention(query, keys * 2, keys.cos(), **options)
@@ -101,6 +106,10 @@ FIRES = [
     ("recognize_rms_norm", BOTH, lambda self, x, *_: F.rms_norm(x, [WIDTH], self.gain, 1e-6)),
     ("recognize_rms_norm", BOTH, spelled_norm),
     ("fuse_norm_weight", BOTH, spelled_norm),
+    ("recognize_normalize", "cpu", lambda self, x, *_: F.normalize(x * (x > 0.9), dim=-1)),
+    ("recognize_normalize", "cpu", lambda self, x, *_: F.normalize(x, dim=3, eps=2.6)),
+    ("extend_normalize", "cpu", channel_norm),
+    ("extend_normalize", "cpu", lambda self, x, *_: F.silu(F.normalize(x, dim=3)) * self.gain * 2),
     ("recognize_rotary", BOTH, as_diffusers(-1)),
     ("recognize_rotary", BOTH, as_diffusers(-2)),
     ("recognize_rotary", BOTH, turned_by_tables(lambda x: torch.cat([-x[..., 8:], x[..., :8]], 3))),
@@ -138,6 +147,11 @@ FIRES = [
 
 HOLDS_BACK = [
     ("recognize_rms_norm", lambda self, x, *tables: spelled_norm(self, x, *tables, dim=2)),
+    ("recognize_normalize", lambda self, x, *_: F.normalize(x, p=1, dim=-1)),
+    ("recognize_normalize", lambda self, x, *_: F.normalize(x, dim=(2, 3))),
+    ("extend_normalize", lambda self, x, *_: F.normalize(x, dim=-1) * self.gain[:4, None]),
+    ("extend_normalize", lambda self, x, cos, sin: F.normalize(x, dim=-1) * cos),
+    ("extend_normalize", lambda self, x, *_: (unit := F.normalize(x, dim=-1)) * unit),
     ("recognize_rotary", turned_by_tables(lambda x: torch.cat([x[..., 8:], -x[..., :8]], -1))),
     ("recognize_rotary", turned_by_tables(lambda x: torch.cat([-x[..., :8], x[..., 8:]], -1))),
     ("recognize_rotary", turned_by_tables(lambda x: stacked(x, -x[..., 8:], x[..., :8]))),

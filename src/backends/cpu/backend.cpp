@@ -53,6 +53,15 @@ bool convolves_frames(const ir::Program& program, const ir::Node& convolution) {
          std::max(padding[0], padding[1]) < program[convolution["weight"]].sizes[2];
 }
 
+// Others take a slow copy first, or leave most lanes idle.
+bool has_long_rows(const ir::Program& program, const ir::Node& norm) {
+  constexpr int64_t kShortestRow = 8;
+  const ir::Value& input = program[norm["input"]];
+  const int64_t dim = c10::maybe_wrap_dim(norm["dim"].constant.toInt(), input.rank());
+  return input.rank() > 0 && (dim == 1 || dim == input.rank() - 1) &&
+         input.sizes[dim] >= kShortestRow;
+}
+
 at::Tensor group_norm(const at::Tensor& input, int64_t groups,
                       const std::optional<at::Tensor>& weight,
                       const std::optional<at::Tensor>& shift, double eps, bool silu,
@@ -78,6 +87,7 @@ const ops::Backend& backend() {
                         kernel("polytrace::group_norm_affine", &operators::group_norm_affine),
                         kernel("polytrace::layer_norm", &operators::layer_norm),
                         kernel("polytrace::linear", &operators::linear, multiplies, "weight"),
+                        kernel("polytrace::normalize", &operators::normalize, has_long_rows),
                         kernel("polytrace::pointwise", &operators::pointwise),
                         kernel("polytrace::rms_norm", &operators::rms_norm),
                         kernel("polytrace::rotary", &operators::rotary)});

@@ -10,7 +10,7 @@ std::tuple<at::Tensor, at::Tensor> normalize_rows(const at::Tensor& input,
                                                   const OptionalTensor& residual,
                                                   const OptionalTensor& weight,
                                                   const OptionalTensor& bias, double eps,
-                                                  bool centers, at::ScalarType dtype) {
+                                                  Spread spread, at::ScalarType dtype) {
   check_operand(input, "input", 1);
   const int64_t width = input.size(-1);
   const Dense values(input, last(input));
@@ -26,7 +26,7 @@ std::tuple<at::Tensor, at::Tensor> normalize_rows(const at::Tensor& input,
                    .parameters = {scale.floats(), shift.floats(), eps},
                    .sum = residual ? target_of(sum) : Target(),
                    .output = target_of(output),
-                   .centers = centers});
+                   .spread = spread});
   return {sum, output};
 }
 
@@ -73,19 +73,39 @@ std::tuple<at::Tensor, at::Tensor> add_layer_norm(const at::Tensor& input,
                                                   const at::Tensor& residual,
                                                   const OptionalTensor& weight,
                                                   const OptionalTensor& bias, double eps) {
-  return normalize_rows(input, residual, weight, bias, eps, /*centers=*/true, input.scalar_type());
+  return normalize_rows(input, residual, weight, bias, eps, Spread::Deviation, input.scalar_type());
 }
 
 at::Tensor layer_norm(const at::Tensor& input, const OptionalTensor& weight,
                       const OptionalTensor& bias, double eps) {
   return std::get<1>(
-      normalize_rows(input, {}, weight, bias, eps, /*centers=*/true, input.scalar_type()));
+      normalize_rows(input, {}, weight, bias, eps, Spread::Deviation, input.scalar_type()));
 }
 
 at::Tensor rms_norm(const at::Tensor& input, const OptionalTensor& weight, double eps,
                     std::optional<at::ScalarType> dtype) {
-  return std::get<1>(normalize_rows(input, {}, weight, {}, eps, /*centers=*/false,
+  return std::get<1>(normalize_rows(input, {}, weight, {}, eps, Spread::RootMeanSquare,
                                     dtype.value_or(input.scalar_type())));
+}
+
+at::Tensor normalize(const at::Tensor& input, int64_t dim, double least_length, double length,
+                     const OptionalTensor& weight, bool silu, std::optional<at::ScalarType> dtype) {
+  check_operand(input, "input", 1);
+  dim = c10::maybe_wrap_dim(dim, input.dim());
+  const int64_t width = input.size(dim);
+  const Dense values(input, dim);
+  const OptionalTensor row = weight ? weight->flatten() : weight;  // `scale` may point into it
+  const Dense scale(row, "weight", {width}, 0);
+  at::Tensor output = dense_empty(input.sizes(), dim, dtype.value_or(input.scalar_type()));
+  cpu::layer_norm({.rows = input.numel() / width,
+                   .width = width,
+                   .input = values.data(),
+                   .parameters = {scale.floats(), nullptr, least_length},
+                   .output = target_of(output),
+                   .spread = Spread::Length,
+                   .factor = static_cast<float>(length),
+                   .silu = silu});
+  return output;
 }
 
 }  // namespace polytrace::cpu::operators

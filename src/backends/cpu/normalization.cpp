@@ -108,6 +108,8 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row, float* spare) {
   }
 
   const Floats tag;
+  const bool centers = norm.spread == Spread::Deviation;
+  const Vector eps = splat(static_cast<float>(parameters.eps));
   const Vector share = splat(1 / static_cast<float>(width));
   Vector mean[kRows];
   Vector correction[kRows];  // the deviations' own mean, which rounding took from the first sum
@@ -115,7 +117,7 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row, float* spare) {
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) mean[row] = correction[row] = scale[row] = splat(0);
 
-  for_each_vector(norm.centers ? width : 0, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+  for_each_vector(centers ? width : 0, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
 #pragma GCC unroll 4
     for (int row = 0; row < kRows; ++row) mean[row] += load(rows + row * width + i, lanes);
   });
@@ -133,21 +135,29 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row, float* spare) {
   });
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) {
-    correction[row] = norm.centers ? hn::SumOfLanes(tag, correction[row]) * share : splat(0);
-    const Vector variance =
-        hn::SumOfLanes(tag, scale[row]) * share - correction[row] * correction[row];
-    scale[row] = splat(1) / hn::Sqrt(hn::Abs(variance) + splat(static_cast<float>(parameters.eps)));
+    correction[row] = centers ? hn::SumOfLanes(tag, correction[row]) * share : splat(0);
+    const Vector squares = hn::SumOfLanes(tag, scale[row]);
+    if (norm.spread == Spread::Length) {
+      const Vector length = hn::Sqrt(squares);
+      scale[row] = splat(1) / hn::IfThenElse(length < eps, eps, length);  // keeps a NaN
+    } else {
+      const Vector variance = squares * share - correction[row] * correction[row];
+      scale[row] = splat(1) / hn::Sqrt(hn::Abs(variance) + eps);
+    }
   }
 
   const float* const weights = parameters.weight;
   const float* const biases = parameters.bias;
+  const Vector factor = splat(norm.factor);
+  const bool with_silu = norm.silu;
   for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-    const Vector weight = weights != nullptr ? load(weights + i, lanes) : splat(1);
+    const Vector weight = weights != nullptr ? load(weights + i, lanes) * factor : factor;
     const Vector bias = biases != nullptr ? load(biases + i, lanes) : splat(0);
 #pragma GCC unroll 4
     for (int row = 0; row < kRows; ++row) {
       const Vector deviation = load(rows + row * width + i, lanes) - mean[row] - correction[row];
-      store(hn::MulAdd(deviation * scale[row], weight, bias), out + row * width + i, lanes);
+      const Vector result = hn::MulAdd(deviation * scale[row], weight, bias);
+      store(with_silu ? silu(result) : result, out + row * width + i, lanes);
     }
   });
   if (out == spare) narrow(out, count, norm.output + first);

@@ -26,6 +26,9 @@ struct GroupNorm {
 // Writes [batch, 2, channels]: the scales, then the shifts.
 void group_norm_affine(const GroupNorm& norm, float* affine);
 
+// What a row is divided by. `eps` is the least length, and is added to the others' squares.
+enum class Spread : uint8_t { Deviation, RootMeanSquare, Length };
+
 // With a residual, it normalizes the sum and writes that too.
 struct LayerNorm {
   int64_t rows;
@@ -35,7 +38,9 @@ struct LayerNorm {
   NormParameters parameters;
   Target sum;
   Target output;
-  bool centers = true;  // or is an RMSNorm
+  Spread spread = Spread::Deviation;
+  float factor = 1;
+  bool silu = false;
 };
 
 void layer_norm(const LayerNorm& norm);

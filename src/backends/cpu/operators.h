@@ -53,6 +53,8 @@ at::Tensor layer_norm(const at::Tensor& input, const OptionalTensor& weight,
                       const OptionalTensor& bias, double eps);
 at::Tensor rms_norm(const at::Tensor& input, const OptionalTensor& weight, double eps,
                     std::optional<at::ScalarType> dtype);
+at::Tensor normalize(const at::Tensor& input, int64_t dim, double least_length, double length,
+                     const OptionalTensor& weight, bool silu, std::optional<at::ScalarType> dtype);
 std::tuple<at::Tensor, at::Tensor> add_layer_norm(const at::Tensor& input,
                                                   const at::Tensor& residual,
                                                   const OptionalTensor& weight,

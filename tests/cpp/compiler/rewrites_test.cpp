@@ -28,6 +28,9 @@ std::vector<Case> cases() {
   const Tensor row = at::randn({16});
   const auto conv = [=](const Tensor& x) { return at::conv2d(x, filters, row, 1, 1); };
   const auto norm = [=](const Tensor& x) { return at::group_norm(x, 4, row, row); };
+  const auto unit = [](const Tensor& x) {
+    return x / x.norm(2, -1, true).clamp_min(1e-12).expand_as(x);
+  };
   const auto heads = [=](const Tensor& x) {
     return at::linear(x, matrix, row).view({1, -1, 2, 8});
   };
@@ -120,6 +123,9 @@ std::vector<Case> cases() {
        "rms_norm"},
       {"fold_narrowing", [](const Tensor& x) { return at::rms_norm(x, {16}).to(at::kHalf).sin(); },
        "rms_norm sin"},
+      {"recognize_normalize", unit, "normalize", "norm clamp_min expand_as div"},
+      {"extend_normalize", [=](const Tensor& x) { return at::silu(unit(x) * 4 * row + 0); },
+       "normalize", "norm clamp_min expand_as pointwise"},
       {"recognize_rotary",
        [=](const Tensor& x) {
          const auto halves = x.chunk(2, -1);
