@@ -32,13 +32,12 @@ struct Method {
 namespace detail {
 
 torch::jit::Module module_of(const NativeFunction& native);
-void write_file(const NativeFunction& native, const std::filesystem::path& path);
 CheckReport check(const Driven& model, const Sizes& sizes);
 
 }  // namespace detail
 
 // Writes every specialization of each method's present state, and the weights once. The model's
-// code runs once more for each, without data, to show that it still does the same.
+// code runs again for each, without data, to show that it still does the same.
 void export_model(const std::vector<Method>& methods, const std::filesystem::path& path);
 
 template <class Callable>
@@ -51,7 +50,7 @@ template <class Callable, class Inputs>
 std::vector<Hole> export_model(const Wrapped<Callable>& model, const std::filesystem::path& path,
                                Inputs inputs, const Sizes& sizes = {}) {
   auto holes = detail::warm(detail::driven(model, std::move(inputs)), sizes, /*for_one_file=*/true);
-  detail::write_file(model.native(), path);
+  export_model(model, path);
   return holes;
 }
 

@@ -13,12 +13,6 @@ namespace polytrace {
 namespace {
 
 torchscript::Method lowered(std::string name, const detail::NativeFunction& native) {
-  const runtime::Function& function = detail::function_of(native);
-  return api::method_of(std::move(name), function.name(),
-                        function.branch_sets(detail::present_state(native)));
-}
-
-void demand_repeatable(const detail::NativeFunction& native) {
   runtime::Function& function = detail::function_of(native);
   if (const auto refusal = function.forget_unless_repeatable(detail::present_state(native))) {
     throw std::runtime_error(function.name() + " no longer does what was recorded (" +
@@ -26,6 +20,8 @@ void demand_repeatable(const detail::NativeFunction& native) {
                              "). It has changed since, or it captures a tensor that was also an "
                              "argument. Give inputs to export it");
   }
+  return api::method_of(std::move(name), function.name(),
+                        function.branch_sets(detail::present_state(native)));
 }
 
 Options without_disk_by_default(Options options) {
@@ -40,11 +36,6 @@ namespace detail {
 torch::jit::Module module_of(const NativeFunction& native) {
   const torchscript::Method forward = lowered("forward", native);
   return torchscript::module_of({&forward, 1}).toModule();
-}
-
-void write_file(const NativeFunction& native, const std::filesystem::path& path) {
-  const torchscript::Method forward = lowered("forward", native);
-  torchscript::export_file({&forward, 1}, path);
 }
 
 CheckReport check(const Driven& model, const Sizes& sizes) {
@@ -69,10 +60,7 @@ CheckReport check(const Driven& model, const Sizes& sizes) {
 void export_model(const std::vector<Method>& methods, const std::filesystem::path& path) {
   std::vector<torchscript::Method> all;
   all.reserve(methods.size());
-  for (const auto& [name, native] : methods) {
-    demand_repeatable(native);
-    all.push_back(lowered(name, native));
-  }
+  for (const auto& [name, native] : methods) all.push_back(lowered(name, native));
   torchscript::export_file(all, path);
 }
 

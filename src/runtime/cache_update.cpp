@@ -120,6 +120,11 @@ trace::Generalization generalize(Watched& watched) {
   return generalize(watched.call, watched.signature.inputs, watched.tape, watched.recipe);
 }
 
+bool has_same_guards(const trace::Generalization& a, const trace::Generalization& b) {
+  return std::ranges::equal(a.guards, b.guards, {}, &guards::Guard::condition,
+                            &guards::Guard::condition);
+}
+
 void add_binding(Cache& cache, Watched& watched, const std::shared_ptr<BranchSet>& branch_set,
                  const std::shared_ptr<Derivation>& derivation,
                  const std::shared_ptr<CachedSpecialization>& entry) {
@@ -171,8 +176,7 @@ CacheUpdate update_cache(Cache& cache, store::Store* disk, const std::string& mo
     update.entry = cache.add(update.entry);
     if (code) update.entry->note_generalized_with(*code);
     // Other code may have come to the same tape under other guards.
-    if (!foreseen || !std::ranges::equal(general.guards, foreseen->general.guards, {},
-                                         &guards::Guard::condition, &guards::Guard::condition)) {
+    if (!foreseen || !has_same_guards(general, foreseen->general)) {
       update.derivation = std::make_shared<Derivation>(
           signature.state, watched.keys.context, update.entry, watched.tape, std::move(general),
           watched.recipe, watched.call.for_later());
@@ -203,8 +207,12 @@ std::optional<trace::Refusal> repeat(const Derivation& derivation) {
   if (!derivation.call) return refusal;
   derivation.call([&](Call& call) {
     trace::Tape tape = derivation.tape;
-    refusal =
-        attempt(call, [&] { generalize(call, call.identify().inputs, tape, derivation.recipe); });
+    refusal = attempt(call, [&] {
+      const auto now = generalize(call, call.identify().inputs, tape, derivation.recipe);
+      if (!has_same_guards(now, derivation.general) ||
+          now.size_uses != derivation.general.size_uses)
+        throw trace::Refused(trace::Reason::NotRepeatable, "it makes other use of the sizes");
+    });
   });
   return refusal;
 }

@@ -17,6 +17,8 @@ struct SizeUse {
   size_t argument;
   size_t element;  // within a list
   guards::Expr expr;
+
+  bool operator==(const SizeUse&) const = default;
 };
 
 struct Generalization {

@@ -132,6 +132,39 @@ TEST_F(TorchScript, AnExportIsOfTheModelAsItIsNow) {
   EXPECT_TRUE(matches(load(path)(x).toTensor(), model(x, 3)));
 }
 
+TEST_F(TorchScript, AnExportHasTheGuardsAsTheyAreNow) {
+  int64_t limit = 32;
+  const auto model = [&](const Tensor& x) { return x.sym_size(2) > limit ? x.sin() : x.cos(); };
+  const auto fast = wrap(model);
+  fast(image(8, 8));
+  limit = 16;
+  EXPECT_THAT([&] { export_model(fast, path); }, throws_with("has changed"));
+
+  fast(image(8, 8));
+  limit = 20;
+  export_model(fast, path, one_image);
+  for (const Tensor& x : {image(18, 8), image(24, 8)})
+    EXPECT_TRUE(matches(load(path)(x).toTensor(), model(x)));
+}
+
+TEST_F(TorchScript, AnExportLeavesOutStaleBranchesOfEarlierCalls) {
+  double scale = 2;
+  const auto model = [&](const Tensor& x, int64_t power) {
+    return (x.sym_size(2) % 2 == 1 ? x.sin() : x.cos()).pow(power) * scale;
+  };
+  const auto fast = wrap(model);
+  fast(image(9, 9), 3);
+  scale = 5;
+  fast(image(8, 8), 2);
+  const auto cubed = [](int64_t height, int64_t width) {
+    return std::tuple(image(height, width), 3);
+  };
+  export_model(fast, path, cubed, {{8, 8}});
+  const Tensor x = image(10, 10);
+  EXPECT_TRUE(matches(load(path)(x).toTensor(), model(x, 3)));
+  EXPECT_THAT([&] { load(path)(image(9, 9)); }, throws_with("% 2"));
+}
+
 TEST_F(TorchScript, CheckFindsASilentBranchAndOutlivesASegfault) {
   Probe probe;
   const auto model = [&](const Tensor& x) {
