@@ -88,8 +88,17 @@ sweeping::Example api::example_of(const Invocation& call) {
 namespace detail {
 
 std::vector<Hole> warm(const Driven& model, const Sizes& sizes, bool for_one_file) {
-  if (for_one_file) function_of(model.native).forget_unless_repeatable(present_state(model.native));
-  return sweeping::warm(model_of(model, model.native), sizes, for_one_file);
+  const auto forgets_stale_branches = [&] {
+    return for_one_file &&
+           function_of(model.native).forget_unless_repeatable(present_state(model.native));
+  };
+  const auto run = [&] {
+    return sweeping::warm(model_of(model, model.native), sizes, for_one_file);
+  };
+  forgets_stale_branches();
+  std::vector<Hole> holes = run();
+  // These inputs may have led to the branches of other calls than the latest.
+  return forgets_stale_branches() ? run() : holes;
 }
 
 CheckReport sweep(const Driven& model, const Sizes& sizes) {

@@ -73,8 +73,12 @@ double tolerance_for(const at::Tensor& result, const Example& example) {
 }
 
 // The model's effects once its inputs are moved by their last bit, which shows how many digits it
-// settles itself. Whole numbers stay, since a model may count or choose by them.
-Tensors nudged_effects(const Example& example) {
+// settles itself. Whole numbers stay, since a model may count or choose by them. Empty if the model
+// gives something else even for the same inputs.
+Tensors nudged_effects(const Example& example, const Tensors& wanted) {
+  const auto same = [](const at::Tensor& a, const at::Tensor& b) {
+    return at::allclose(a, b, 0, 0, /*equal_nan=*/true);
+  };
   const Run nudged = [&](const Tensors& inputs) {
     for (const at::Tensor& input : inputs) {
       if (input.scalar_type() != at::kFloat || ir::unsupported_kind(input) != nullptr) continue;
@@ -84,7 +88,9 @@ Tensors nudged_effects(const Example& example) {
     return example.model(inputs);
   };
   try {
-    return run_eagerly(nudged, example.inputs);
+    const bool repeats =
+        std::ranges::equal(run_eagerly(example.model, example.inputs), wanted, same);
+    return repeats ? run_eagerly(nudged, example.inputs) : Tensors();
   } catch (const std::exception&) {
     return {};
   }
@@ -93,8 +99,10 @@ Tensors nudged_effects(const Example& example) {
 // Room for the model's own rounding, which even a subject without any error would be blamed for.
 double noise_of(const at::Tensor& wanted, const at::Tensor& nudged, double typical) {
   if (nudged.sizes() != wanted.sizes() || nudged.dtype() != wanted.dtype()) return 0;
-  const auto largest = nudged.sub(wanted).abs().nan_to_num(0, 0, 0).max().item<double>();
-  return std::min(2 * largest, 1e-3 * typical);
+  const at::Tensor moves = nudged.sub(wanted).abs().nan_to_num(0, 0, 0);
+  // By the median too, so that a few large or ill-conditioned values do not excuse all the others.
+  return std::min(
+      {4 * moves.max().item<double>(), 128 * moves.median().item<double>(), 1e-3 * typical});
 }
 
 // Empty if there is none beyond rounding.
@@ -202,7 +210,7 @@ Trial compare(const std::function<Example()>& make_example,
     }
     std::string detail = example.model ? difference(got, wanted, example) : "";
     if (!detail.empty() && !example.has_eagers_kernels)
-      detail = difference(got, wanted, example, nudged_effects(example));
+      detail = difference(got, wanted, example, nudged_effects(example, wanted));
     if (!detail.empty()) return {Verdict::Wrong, std::move(detail)};
   }
   return {};

@@ -83,6 +83,7 @@ def test_a_subject_is_blamed_for_its_own_error_and_not_for_the_models():
     assert not wrong(1500, lambda x: (x.double() * 1500).sin().float())
     assert wrong(1500, lambda x: (x * 1500).sin() + 2e-3)
     assert wrong(1, lambda x: x.sin() + 1.5e-4)
+    assert polytrace.sweep(torch.tan, image, [(40, 40)], subject=lambda x: x.tan() + 3e-4).wrong
 
 
 def test_a_size_that_is_not_replayed_does_not_pass():
