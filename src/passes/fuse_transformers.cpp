@@ -40,8 +40,9 @@ bool scale_normalize(Match& match, const Context& /*context*/) {
       product[product["self"].value() == match["norm"].value() ? "other" : "self"];
   if (const auto factor = other.number())
     return norm["length"].is(1) && extend_normalize(match, {{"length", *factor}});
-  if (other.value() == kNoValue || other.value() == match["norm"].value()) return false;
   const Value& input = match.program()[norm["input"]];
+  if (other.value() == kNoValue || other.value() == match["norm"].value() || input.rank() == 0)
+    return false;
   const Value& weight = match.program()[other];
   const int64_t dim = wrapped(norm["dim"], input.rank());
   const int64_t along = dim + weight.rank() - input.rank();

@@ -209,14 +209,15 @@ Pattern spelled_rms_norm() {
   return op("mul.Tensor", {{"self", "x"}, {"other", op("rsqrt", {{"self", sum}})}});
 }
 
-// x / max(|x|, least_length), with a least length whose inverse is finite.
-bool recognize_normalize(Match& match, const Context& /*context*/) {
+// x / max(|x|, least_length). In float16 eager's length overflows, and its least length vanishes.
+bool recognize_normalize(Match& match, const Context& context) {
   const Argument& dim = match.node("length")["dim"];
   const auto dims = dim.is_none() ? c10::DimVector() : dim.constant.toDimVector();
   const double least_length = match.node("divisor")["min"].number().value_or(0);
   const Argument narrow = before_widening(match, match["x"]);
   const Value& result = match.program()[match.root().results[0]];
   return dims.size() == 1 && least_length >= std::numeric_limits<float>::min() &&
+         result.dtype != at::kHalf && !context.is_rounding_sensitive(match.root()) &&
          match.replace_with(
              make_node("polytrace::normalize",
                        {{"input", narrow},

@@ -149,6 +149,8 @@ HOLDS_BACK = [
     ("recognize_rms_norm", lambda self, x, *tables: spelled_norm(self, x, *tables, dim=2)),
     ("recognize_normalize", lambda self, x, *_: F.normalize(x, p=1, dim=-1)),
     ("recognize_normalize", lambda self, x, *_: F.normalize(x, dim=(2, 3))),
+    ("recognize_normalize", lambda self, x, *_: (F.normalize(x, dim=-1) * 255).floor()),
+    ("recognize_normalize", lambda self, x, *_: F.normalize(x.half() * 0, dim=-1).nan_to_num(7)),
     ("extend_normalize", lambda self, x, *_: F.normalize(x, dim=-1) * self.gain[:4, None]),
     ("extend_normalize", lambda self, x, cos, sin: F.normalize(x, dim=-1) * cos),
     ("extend_normalize", lambda self, x, *_: (unit := F.normalize(x, dim=-1)) * unit),
@@ -195,6 +197,15 @@ def test_fires_in_16_bits(name, rest, device):
 def test_holds_back(name, rest, device):
     assert name in [fires for fires, _, _ in FIRES], "no such rewrite is known to fire"
     assert f" {name} x" not in explanation_of(rest, device)
+
+
+def test_a_lone_element_is_normalized_to_exactly_one():
+    angle = polytrace.wrap(lambda x: F.normalize(x)[:, 0].acos())
+    for _ in range(2):
+        result = angle(F.pad(torch.arange(1.0, 201)[:, None], (0, 15)))
+    assert polytrace.stats(angle).replays == 1
+    assert " recognize_normalize x" in polytrace.explain(angle, plans=True)
+    assert not result.any()
 
 
 def test_a_nan_weight_over_frames_of_padding_spreads_as_in_eager():

@@ -240,14 +240,18 @@ double estimate_pairs(const Convolution& conv) {
 void run_pairs(const Convolution& conv) {
   const int64_t depth = conv.taps() * conv.channels;
   const Range all{0, conv.output_pixels()};
-  const int64_t most = even_piece(all.count, 2 * kMostPixels, kBlockRows);
+  // A last part of very few pixels would be summed in another order than its neighbours.
+  const int64_t parts = divide_up(all.count, 2 * kMostPixels);
+  const int64_t most = round_up(divide_up(all.count, parts), kBlockRows);
   const int64_t workers = workers_for(static_cast<double>(most * depth));
   const int64_t spare_floats = round_up(depth + kLanes, kLineFloats);
   const Scratch<float> spare(workers * spare_floats);
   const Scratch<c10::BFloat16> patches(most * depth);
   const Scratch<float> sums(most * conv.filters);
-  for (int64_t first = 0; first < all.count; first += most) {
-    const int64_t rows = all.piece(first, most).count;
+  for (int64_t part = 0; part < parts; ++part) {
+    const Range pixels = all.part(part, parts, kBlockRows);
+    const int64_t first = pixels.first;
+    const int64_t rows = pixels.count;
     for_each_task(rows, workers, [&](int64_t row, int64_t worker) {
       gather_narrow_patch(conv, first + row, spare.data() + worker * spare_floats,
                           patches.data() + row * depth);

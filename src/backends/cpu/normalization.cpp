@@ -139,7 +139,7 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row, float* spare) {
     const Vector squares = hn::SumOfLanes(tag, scale[row]);
     if (norm.spread == Spread::Length) {
       const Vector length = hn::Sqrt(squares);
-      scale[row] = splat(1) / hn::IfThenElse(length < eps, eps, length);  // keeps a NaN
+      scale[row] = hn::IfThenElse(length < eps, eps, length);  // keeps a NaN
     } else {
       const Vector variance = squares * share - correction[row] * correction[row];
       scale[row] = splat(1) / hn::Sqrt(hn::Abs(variance) + eps);
@@ -149,14 +149,16 @@ void normalize_rows(const LayerNorm& norm, int64_t first_row, float* spare) {
   const float* const weights = parameters.weight;
   const float* const biases = parameters.bias;
   const Vector factor = splat(norm.factor);
+  const bool divides = norm.spread == Spread::Length;  // so that a lone element gives exactly 1
   const bool with_silu = norm.silu;
   for_each_vector(width, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-    const Vector weight = weights != nullptr ? load(weights + i, lanes) * factor : factor;
+    const Vector weight = weights != nullptr ? load(weights + i, lanes) : splat(1);
     const Vector bias = biases != nullptr ? load(biases + i, lanes) : splat(0);
 #pragma GCC unroll 4
     for (int row = 0; row < kRows; ++row) {
       const Vector deviation = load(rows + row * width + i, lanes) - mean[row] - correction[row];
-      const Vector result = hn::MulAdd(deviation * scale[row], weight, bias);
+      const Vector result = divides ? deviation / scale[row] * factor * weight
+                                    : hn::MulAdd(deviation * scale[row], weight, bias);
       store(with_silu ? silu(result) : result, out + row * width + i, lanes);
     }
   });

@@ -39,7 +39,7 @@ struct LayerNorm {
   Target sum;
   Target output;
   Spread spread = Spread::Deviation;
-  float factor = 1;
+  float factor = 1;  // takes the place of a bias, for a length
   bool silu = false;
 };
 
