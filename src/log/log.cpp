@@ -9,6 +9,8 @@
 #include <cstdlib>
 #include <string>
 
+#include "log/printable.h"
+
 namespace polytrace::log {
 namespace {
 
@@ -39,6 +41,6 @@ spdlog::logger& logger() {
 
 bool debugging() { return logger().should_log(spdlog::level::debug); }
 void debug(std::string_view message) { logger().debug("{}", message); }
-void warn(std::string_view message) { logger().warn("{}", message); }
+void warn(std::string_view message) { logger().warn("{}", printable(message)); }
 
 }  // namespace polytrace::log

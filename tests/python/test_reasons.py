@@ -54,6 +54,12 @@ def test_a_reason_names_the_package_the_way_there_the_submodule_and_a_remedy(cap
     assert re.search(r"\(test_regions.py:\d+\)\. Keep the value in a tensor", warning)
 
 
+def test_a_warning_does_not_pass_a_name_to_the_terminal_as_it_is(capfd):
+    called(type("Odd\x1b[2J\nName", (Net,), {})(thrifty))
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "Odd\\x1b[2J\\x0aName" in warning and "\x1b" not in warning
+
+
 def test_files_of_one_name_are_told_apart(tmp_path, monkeypatch):
     (tmp_path / "vendor_a").mkdir()
     (tmp_path / "vendor_a/layer.py").write_text("def rest(self, x):\n    return x * x.sum().item()")

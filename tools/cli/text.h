@@ -7,12 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "log/printable.h"
+
 namespace polytrace::cli {
 
-// Writes bytes that are not UTF-8 as `\xff`.
-std::string valid_utf8(std::string_view text);
-// Writes control characters so too, and those that reorder a line as `\u202e`.
-std::string printable(std::string_view text);
+using log::printable;
+using log::valid_utf8;
 std::string xml_escaped(std::string_view text);
 
 // Colours only on a terminal, and not under NO_COLOR. `style` is an SGR code.
