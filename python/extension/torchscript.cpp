@@ -3,6 +3,8 @@
 #include <ATen/ops/zeros.h>
 #include <pybind11/stl.h>
 
+#include <map>
+
 #include "api/warming.h"
 #include "arguments.h"
 #include "engine.h"
@@ -275,8 +277,17 @@ void bind_loaded(py::module_& module) {
              }
              return names;
            })
-      .def("replays", [](const Loaded& loaded) { return loaded.stats().replays; })
-      .def("explain", [](const Loaded& loaded) { return loaded.explain(); });
+      .def("counts",
+           [](const Loaded& loaded) {
+             const Stats stats = loaded.stats();
+             return std::map<std::string, int64_t>{
+                 {"replays", stats.replays},       {"confirmations", stats.confirmations},
+                 {"recordings", stats.recordings}, {"fallbacks", stats.fallbacks},
+                 {"graphs", stats.graphs},         {"disk_hits", stats.disk_hits}};
+           })
+      .def("explain", [](const Loaded& loaded, bool plans, bool full) {
+        return loaded.explain({.plans = plans, .full = full});
+      });
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ import dataclasses
 
 from . import _C
 from ._parts import wrappers_in
+from ._torchscript import Loaded
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ def _engines_in(model: object) -> list[_C.Engine]:
 
 def stats(model: object) -> Stats:
     """The counts of the model's calls, summed over its wrapped parts."""
+    if isinstance(model, Loaded):
+        return Stats(**model._file.counts())
     engines = _engines_in(model)
     counts = [engine.counts() for engine in engines]
     replays, confirmations, recordings, fallbacks, partial, disk_hits = (
@@ -54,6 +57,8 @@ def explain(model: object, *, full: bool = False, plans: bool = False) -> str:
     With `full`, every cause, and each specialization with its guards. With `plans`, also the
     operations that a replay of each specialization's latest call runs.
     """
+    if isinstance(model, Loaded):
+        return model._file.explain(bool(plans), bool(full))
     engines = _engines_in(model)
     if not engines:
         return "POLYTRACE_DISABLE is set\n" if _C.is_disabled() else "The model is not wrapped\n"

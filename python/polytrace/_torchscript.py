@@ -123,15 +123,6 @@ class Loaded:
                 raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
         return self._file.run(method, list(given.values()))
 
-    @property
-    def replays(self) -> int:
-        """How many of its calls were replayed."""
-        return self._file.replays()
-
-    def explain(self) -> str:
-        """What became of its calls."""
-        return self._file.explain()
-
 
 def load(
     path: str | os.PathLike[str],

@@ -263,7 +263,7 @@ def test_the_stored_export_still_opens(version):
         assert_matches(load(stored)(x), want)
         for _ in range(2):
             assert_matches(loaded(x), want)
-    assert loaded.replays == 2
+    assert polytrace.stats(loaded).replays == 2
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -264,4 +264,4 @@ def test_a_loaded_file_replays_its_layout_tests_and_draws(tmp_path):
         want = model(x)
         torch.manual_seed(seed)
         assert_matches(loaded(x), want)
-    assert loaded.replays == 1
+    assert polytrace.stats(loaded).replays == 1

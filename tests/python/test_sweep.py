@@ -152,7 +152,7 @@ def test_every_form_of_an_export_is_a_subject(tmp_path):
     loaded = polytrace.load(tmp_path / "model.pt")
     for subject in (loaded, load(tmp_path / "model.pt"), polytrace.trace(model, inputs)):
         polytrace.sweep(model, inputs, subject=subject).assert_ok()
-    assert loaded.replays > 0
+    assert polytrace.stats(loaded).replays > 0
 
 
 def test_load_runs_a_file_on_the_fast_kernels(tmp_path):
@@ -162,7 +162,7 @@ def test_load_runs_a_file_on_the_fast_kernels(tmp_path):
     want = vae.decode(latent).sample
     with torch.profiler.profile() as profile:
         assert_matches([loaded.decode(latent), loaded.decode(z=latent)], [want, want])
-    assert loaded.replays == 1 and "1 replay" in loaded.explain()
+    assert polytrace.stats(loaded).replays == 1 and "1 replay" in polytrace.explain(loaded)
     assert any(event.name == "polytrace::conv2d" for event in profile.events())
     moments = vae.encode(want).latent_dist
     assert_matches(loaded.encode(want)[0].contiguous(), moments.mean.contiguous())

@@ -36,7 +36,7 @@ def measure(workload: Workload) -> dict[str, float]:
     for name, call in calls.items():
         for _ in range(SETTLING_CALLS):
             check_error(name, call(), expected)
-    if not loaded.replays():
+    if not loaded.counts()["replays"]:
         raise SystemExit("polytrace::load did not replay")
     # Page faults move one of these calls by more than the difference that is looked for.
     return interleaved_medians(calls, 2 * workload.rounds + 1, workload.burst)
