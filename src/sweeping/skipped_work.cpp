@@ -31,7 +31,7 @@ void SkippedWork::begin(const c10::OperatorHandle& op, std::span<const c10::IVal
     if (!argument.isList() || !ir::holds_tensors(argument)) continue;
     c10::impl::GenericList list = argument.toList().copy();
     for (size_t i = 0; i < list.size(); ++i) {
-      if (const c10::IValue item = list.get(i); item.isTensor()) list.set(i, hold(item.toTensor()));
+      if (list.get(i).isTensor()) list.set(i, hold(list.get(i).toTensor()));
     }
     step.arguments.back() = list;
   }

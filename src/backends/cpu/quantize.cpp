@@ -17,7 +17,7 @@ namespace polytrace::cpu::HWY_NAMESPACE {
 namespace {
 
 // One step of the rotation, on four vectors that lie `step` apart.
-HWY_INLINE void reflect(Vector* x, int step) {
+HWY_INLINE void reflect(Vector* x, int64_t step) {
   const Vector half = ((x[0] + x[step]) + (x[2 * step] + x[3 * step])) * splat(0.5F);
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) x[i * step] = half - x[i * step];
@@ -66,7 +66,7 @@ HWY_INLINE float rotate_finely(float* row, int64_t depth, const auto& prefetch) 
 }
 
 float quantize_row(const Weights& matrix, Range elements, float* row, int8_t* codes) {
-  static_assert(ops::kRotatedColumns == 4 * 4 * 4);
+  static_assert(ops::kRotatedColumns == 64, "three steps of four");
   const int64_t depth = elements.count;
   // Each of the three passes fetches a third of the next row, a little for every four vectors.
   const std::byte* next = locate(matrix, elements.end()).bytes;
