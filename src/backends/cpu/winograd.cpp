@@ -2,8 +2,8 @@
 //
 // The chunk's input is transformed first. Then, for each panel of filters, the weights are
 // transformed one block of channels at a time and multiplied at every point, and the sums are
-// transformed into pixels. Transformed weights never exist beyond one block. Each of the three
-// transforms also looks for outputs that must be computed directly.
+// transformed into pixels. Where several chunks need the same few weights, those are transformed
+// once for all. Each of the three transforms also looks for outputs that must be computed directly.
 #include <atomic>
 #include <type_traits>
 #include <utility>
@@ -30,6 +30,7 @@ constexpr int64_t kMostTiles = 144;         // in a chunk
 constexpr int64_t kMostChannels = 128;      // in a block
 constexpr int64_t kChunkFloats = 6 << 20;   // of transformed input, over all workers
 constexpr int64_t kWorkerFloats = 1 << 20;  // allowed to each, however many there are
+constexpr int64_t kSharedFloats = 6 << 20;  // of transformed weights, which the last cache holds
 constexpr int64_t kRunTiles = 8;            // side by side, whose pixels are read together
 constexpr int64_t kPackedChannels = 16;     // whose weights are transposed together
 constexpr int64_t kPackedFloats = 9 * kPackedChannels * kPanelWidth;
@@ -74,7 +75,10 @@ class Winograd {
     doubted_pixels_ = std::vector<std::atomic<TileMask>>(tiles_);
     doubted_panels_ = std::vector<std::atomic<bool>>(divide_up(conv_.filters, kPanelWidth));
     workers_ = workers_for(cycles());
+    const int64_t all_weights = std::ssize(doubted_panels_) * blocks_ * kPlanes * weight_plane_;
+    const bool shares = tiles_ > 2 * kMostTiles && all_weights <= kSharedFloats;
     const bool apart = choose_chunks();
+    const Scratch<float> shared(shares ? all_weights : 1);
     const int64_t input_floats = blocks_ * kPlanes * input_plane_;
     const int64_t floats =
         std::max(kInputs * kWindowRow, kPlanes * (weight_plane_ + sum_plane_) + kPackedFloats);
@@ -85,6 +89,7 @@ class Winograd {
       return Workspace{inputs.data() + (apart ? worker : 0) * input_floats,
                        scratch.data() + worker * floats, lines.data() + worker * kLookaheadLines};
     };
+    if (shares) share_weights(shared.data(), workspace);
     if (apart) {
       run_apart(workspace);
     } else {
@@ -127,6 +132,23 @@ class Winograd {
 
   [[nodiscard]] Range chunk_tiles(int64_t index) const {
     return Range{0, tiles_}.part(index, chunks_, kBlockRows);
+  }
+
+  [[nodiscard]] float* shared_weights(int64_t panel, int64_t block) const {
+    return shared_weights_ + (panel * blocks_ + block) * kPlanes * weight_plane_;
+  }
+
+  void share_weights(float* memory, const auto& workspace) {
+    shared_weights_ = memory;
+    for_each_task(std::ssize(doubted_panels_), workers_, [&](int64_t panel, int64_t worker) {
+      const Range filters = panel_filters(panel);
+      FilterSurvey survey;
+      for (int64_t block = 0; block < blocks_; ++block) {
+        transform_weights(filters, block_channels(block), workspace(worker).scratch,
+                          shared_weights(panel, block), survey);
+      }
+      doubted_panels_[panel] = survey.doubts_any(filters.count, conv_.channels);
+    });
   }
 
   void run_apart(const auto& workspace) {
@@ -309,6 +331,7 @@ class Winograd {
   }
 
   void expect_outputs(Range tiles, Range filters, Lookahead& lookahead) const {
+    if (conv_.output_pixels() * conv_.filters <= kCachedFloats) return;
     Place place = locate(tiles.first);
     for (int64_t tile = 0; tile < tiles.count; ++tile, advance(place)) {
       const Footprint inside = footprint(place);
@@ -327,46 +350,59 @@ class Winograd {
     if (doubted_panels_[panel]) return;
     const Range filters = panel_filters(panel);
     const int64_t width = round_up(filters.count, kLanes);
-    float* const weights = space.scratch;
-    float* const sums = weights + kPlanes * weight_plane_;
-    float* const packed = sums + kPlanes * sum_plane_;
-    FilterSurvey survey;
-    for (int64_t block = 0; block < blocks_; ++block) {
-      const Range channels = block_channels(block);
-      transform_weights(filters, channels, packed, weights, survey);
+    float* const sums = space.scratch + kPlanes * weight_plane_;
+    const float* inputs = space.inputs + (tiles.first - chunk.first) * row_stride_;
+    const auto add_product = [&](int64_t block, int64_t plane, const float* weights,
+                                 const float* next_weights, Lookahead& lookahead) {
+      float* out = sums + plane * sum_plane_;
+      multiply({.rows = tiles.count,
+                .depth = block_channels(block).count,
+                .columns = width,
+                .left = inputs + (block * kPlanes + plane) * input_plane_,
+                .left_stride = row_stride_,
+                .panel = weights,
+                .out = out,
+                .out_stride = width,
+                .addend = block > 0 ? out : nullptr,
+                .next_panel = next_weights},
+               lookahead);
+    };
 
+    if (shared_weights_ != nullptr) {
+      // Plane by plane, so that the sums stay cached from one block to the next.
       Lookahead lookahead(space.lines, kLookaheadLines);
-      if (block + 1 < blocks_) {
-        expect_weights(conv_, filters, block_channels(block + 1), lookahead);
-      } else if (conv_.output_pixels() * conv_.filters > kCachedFloats) {
-        expect_outputs(tiles, filters, lookahead);
-      }
-      lookahead.spread_over(kPlanes * lookahead_steps(tiles.count, channels.count));
-
-      const float* inputs =
-          space.inputs + block * kPlanes * input_plane_ + (tiles.first - chunk.first) * row_stride_;
-      for (int64_t plane = 0; plane < kPlanes; ++plane) {
-        float* out = sums + plane * sum_plane_;
-        multiply({.rows = tiles.count,
-                  .depth = channels.count,
-                  .columns = width,
-                  .left = inputs + plane * input_plane_,
-                  .left_stride = row_stride_,
-                  .panel = weights + plane * weight_plane_,
-                  .out = out,
-                  .out_stride = width,
-                  .addend = block > 0 ? out : nullptr,
-                  .next_panel = weights + (plane + 1) * weight_plane_},
-                 lookahead);
-      }
-    }
-    if (survey.doubts_any(filters.count, conv_.channels)) {
-      doubted_panels_[panel] = true;
+      expect_outputs(tiles, filters, lookahead);
+      lookahead.spread_over(kPlanes * lookahead_steps(tiles.count, conv_.channels));
+      const auto weights = [&](int64_t step) {
+        return shared_weights(panel, step % blocks_) + step / blocks_ % kPlanes * weight_plane_;
+      };
+      for (int64_t step = 0; step < kPlanes * blocks_; ++step)
+        add_product(step % blocks_, step / blocks_, weights(step), weights(step + 1), lookahead);
     } else {
-      with_type(conv_.output, [&](auto* output) POLYTRACE_INLINE {
-        transform_outputs(tiles, filters, sums, output);
-      });
+      FilterSurvey survey;
+      for (int64_t block = 0; block < blocks_; ++block) {
+        const Range channels = block_channels(block);
+        transform_weights(filters, channels, sums + kPlanes * sum_plane_, space.scratch, survey);
+        Lookahead lookahead(space.lines, kLookaheadLines);
+        if (block + 1 < blocks_) {
+          expect_weights(conv_, filters, block_channels(block + 1), lookahead);
+        } else {
+          expect_outputs(tiles, filters, lookahead);
+        }
+        lookahead.spread_over(kPlanes * lookahead_steps(tiles.count, channels.count));
+        for (int64_t plane = 0; plane < kPlanes; ++plane) {
+          const float* weights = space.scratch + plane * weight_plane_;
+          add_product(block, plane, weights, weights + weight_plane_, lookahead);
+        }
+      }
+      if (survey.doubts_any(filters.count, conv_.channels)) {
+        doubted_panels_[panel] = true;
+        return;
+      }
     }
+    with_type(conv_.output, [&](auto* output) POLYTRACE_INLINE {
+      transform_outputs(tiles, filters, sums, output);
+    });
   }
 
   // Writes one vector of filters for one tile, and returns the pixels in doubt.
@@ -437,6 +473,7 @@ class Winograd {
   int64_t chunks_ = 1;
   int64_t input_plane_ = 0;
   int64_t sum_plane_ = 0;
+  float* shared_weights_ = nullptr;                    // [panel, block, plane, channel, filter]
   std::vector<std::atomic<TileMask>> doubted_pixels_;  // for each tile
   std::vector<std::atomic<bool>> doubted_panels_;
 };

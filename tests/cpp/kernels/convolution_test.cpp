@@ -231,6 +231,7 @@ TEST_P(ConvolutionTest, SpansSeveralBlocksChunksAndPanels) {
   with_options(plain(2, 300, 19, 5, 7)).check();
   with_options(plain(1, 3, 5, 61, 90)).check();
   with_options(plain(1, 9, 150, 50, 53)).check();
+  with_options(plain(2, 135, 70, 45, 50)).check();  // whose chunks share the transformed weights
   Layer doubled = plain(1, 140, 6, 23, 30);
   doubled.upsampled = {46, 60};
   ASSERT_TRUE(cpu::applies(Algorithm::kWinogradUpsampled, doubled.sizes()));
