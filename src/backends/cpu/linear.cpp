@@ -1,5 +1,5 @@
-// A task owns some rows and some filters. For each block of the depth it gathers the rows, which
-// then stay in the second-level cache while panel after panel of weights is packed and used.
+// A task owns some rows and some filters. For each block of the depth the rows stay cached,
+// gathered or in place, while panel after panel of weights is packed and used.
 #include "backends/cpu/linear.h"
 
 #include <array>
@@ -24,6 +24,8 @@ constexpr int64_t kFewRows = 4;
 constexpr int64_t kMostRows = 384;
 constexpr int64_t kMostFilters = 1024;
 constexpr int64_t kMostWords = 768;
+// These read the rows so often that it pays to bring a long row's pieces together.
+constexpr bool kNarrowPanels = kPanelWidth < 64;
 constexpr int64_t kLookaheadLines = (kMostWords / kLineFloats + 2) * kPanelWidth;
 
 void run_epilogue(const Epilogue& epilogue, Strided sums, Range rows, Range filters) {
@@ -56,9 +58,8 @@ class Multiplier {
         packing_(l_.words == Words::kInt16Pairs ? 2 : 4 / size_of(word_type_)),
         sums_in_output_(l_.epilogue.formula.size() == 1 && l_.epilogue.output.is_float()),
         block_(even_piece(l_.depth / packing_, kMostWords, kLineFloats)),
-        gathers_(l_.input.type != word_type_ || l_.words == Words::kInt8Quads ||
-                 block_ * packing_ < l_.depth),
-        row_stride_(gathers_ ? spread_stride(block_) : block_) {}
+        gathers_(l_.input.type != word_type_ || (kNarrowPanels && block_ * packing_ < l_.depth)),
+        row_stride_(gathers_ ? spread_stride(block_) : l_.depth / packing_) {}
 
   void run() const {
     if (l_.rows <= kFewRows && l_.depth >= 16 * kLanes && l_.input.type != Element::kInt8)
@@ -69,7 +70,7 @@ class Multiplier {
 
     // Each part of the rows packs the weights again, and each part of the filters gathers the rows.
     int64_t row_parts = divide_up(l_.rows, kMostRows);
-    int64_t filter_parts = divide_up(l_.filters.count, kMostFilters);
+    int64_t filter_parts = divide_up(l_.filters.count, gathers_ ? kMostFilters : kMostFilters / 2);
     while (row_parts * filter_parts % workers != 0 && row_parts * filter_parts < 8 * workers) {
       const bool is_wide = l_.filters.count / filter_parts > l_.rows / row_parts;
       ++(is_wide && filter_parts < panels ? filter_parts : row_parts);
@@ -111,12 +112,7 @@ class Multiplier {
 
   void to_words(Source from, int64_t count, float* to) const {
     if (l_.words == Words::kFloats) return widen(from, count, to);
-    if (l_.words == Words::kBFloat16Pairs) return widen({from.bytes}, count / 2, to);
-    if (l_.words == Words::kInt8Quads) {
-      return for_each_vector(count / 4, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-        store(hn::Xor(load(from.as<float>() + i, lanes), sign_of_each_byte()), to + i, lanes);
-      });
-    }
+    if (l_.words != Words::kInt16Pairs) return widen({from.bytes}, count / packing_, to);
     const hn::ScalableTag<int16_t> wide;
     const hn::Rebind<int8_t, decltype(wide)> bytes;
     const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
@@ -139,10 +135,11 @@ class Multiplier {
         float* const row = space.strip + i * strip_stride();
         if (l_.words == Words::kInt16Pairs) {
           to_words(locate(weights, elements.first), elements.count, row);
-          continue;
+        } else if (l_.words == Words::kBFloat16Pairs) {
+          read_weights(weights, elements, reinterpret_cast<c10::BFloat16*>(row));
+        } else {
+          read_weights(weights, elements, row);
         }
-        read_weights(weights, elements, row);
-        if (l_.words == Words::kBFloat16Pairs) narrow(row, elements.count, {row, word_type_});
       }
       const Source first = locate(weights, elements_of(some.first, words).first);
       float* next = space.panel + lane;

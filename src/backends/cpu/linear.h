@@ -35,7 +35,7 @@ struct Linear {
   int64_t depth;  // in whole words
   Range filters;  // of the output, of which `weights` has just these
   Words words;
-  Source input;  // dense; int8 for words of integers, as the weights are
+  Source input;  // dense; int8 for words of integers, as the weights are, and for quads 128 more
   Weights weights;
   const float* bias;      // may be null
   const float* residual;  // laid out like the output; only for an output of floats with no formula
@@ -49,6 +49,8 @@ void finish(const Epilogue& epilogue, Source sums, int64_t rows, Range filters);
 
 // Rotates each row as ops::rotate_rows does, and rounds it to int8 with a scale of its own.
 // The columns come out in another order, which is the same for both operands of a product.
-void quantize_rows(const Weights& matrix, Range rows, int64_t depth, int8_t* codes, float* scales);
+// `offset` is even, and is added to each code, which wraps around.
+void quantize_rows(const Weights& matrix, Range rows, int64_t depth, int8_t* codes, float* scales,
+                   int offset = 0);
 
 }  // namespace polytrace::cpu

@@ -102,8 +102,9 @@ void multiply_int8(const Layer& layer, Steps& steps) {
   const at::Tensor codes = dense_empty({piece, depth}, 1, at::kChar);
   const Scratch<float> row_scales(layer.rows);
   const Scratch<float> filter_scales(layer.filters);
+  const bool quads = processor().int8_quads && !processor().int8_tiles;
   quantize_rows({layer.input, depth, depth}, {0, layer.rows}, depth,
-                rows.mutable_data_ptr<int8_t>(), row_scales.data());
+                rows.mutable_data_ptr<int8_t>(), row_scales.data(), quads ? 128 : 0);
   steps.combine('*', row_scales.data(), 1, 0);
   steps.combine('*', filter_scales.data(), 0, 1);
   steps.combine('+', layer.bias, 0, 1);
@@ -121,7 +122,7 @@ void multiply_int8(const Layer& layer, Steps& steps) {
       multiply({.rows = layer.rows,
                 .depth = depth,
                 .filters = filters,
-                .words = processor().int8_quads ? Words::kInt8Quads : Words::kInt16Pairs,
+                .words = quads ? Words::kInt8Quads : Words::kInt16Pairs,
                 .input = source_of(rows),
                 .weights = {source_of(codes), depth, depth},
                 .epilogue = epilogue});

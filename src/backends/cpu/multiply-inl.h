@@ -40,11 +40,8 @@ constexpr int64_t lookahead_steps(int64_t rows, int64_t depth) {
   return divide_up(rows, kBlockRows) * divide_up(depth, kLineFloats);
 }
 
-// The instruction for int8 takes one side unsigned. So each byte of `left` has its sign flipped,
-// which adds 128, and the panel has one more row: what that adds to each sum.
-HWY_INLINE Vector sign_of_each_byte() {
-  return hn::BitCast(Floats(), hn::Set(Unsigned(), 0x80808080));
-}
+// The instruction for int8 takes one side unsigned. So each byte of `left` holds 128 more, and the
+// panel has one more row: what that adds to each sum.
 void append_surplus(float* panel, int64_t depth, int64_t width);
 
 void multiply(const Product& product, Lookahead& lookahead);

@@ -202,14 +202,15 @@ constexpr auto list_block_shapes(std::integer_sequence<int, kIndex...> /*indices
 
 void append_surplus(float* panel, int64_t depth, int64_t width) {
   constexpr int kChains = 4;
+  const Vector offsets = hn::BitCast(Floats(), hn::Set(Unsigned(), 0x80808080));
   for (int64_t column = 0; column < width; column += kLanes) {
     Vector sums[kChains] = {splat(0), splat(0), splat(0), splat(0)};
     for (int64_t k = 0; k < depth; k += kChains) {
 #pragma GCC unroll 4
       for (int i = 0; i < kChains; ++i) {
         if (k + i == depth) break;
-        sums[i] = add_product<Words::kInt8Quads>(sign_of_each_byte(),
-                                                 load(panel + (k + i) * width + column), sums[i]);
+        sums[i] = add_product<Words::kInt8Quads>(offsets, load(panel + (k + i) * width + column),
+                                                 sums[i]);
       }
     }
     auto total = hn::Zero(Signed());

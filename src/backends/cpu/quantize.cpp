@@ -65,7 +65,7 @@ HWY_INLINE float rotate_finely(float* row, int64_t depth, const auto& prefetch) 
   return hn::GetLane(hn::BitCast(Floats(), hn::MaxOfLanes(Signed(), largest)));
 }
 
-float quantize_row(const Weights& matrix, Range elements, float* row, int8_t* codes) {
+float quantize_row(const Weights& matrix, Range elements, float* row, int8_t* codes, int offset) {
   static_assert(ops::kRotatedColumns == 64, "three steps of four");
   const int64_t depth = elements.count;
   // Each of the three passes fetches a third of the next row, a little for every four vectors.
@@ -86,8 +86,9 @@ float quantize_row(const Weights& matrix, Range elements, float* row, int8_t* co
   const float scale = rotate_finely(row, depth, prefetch) * ops::kInt8Scale;
   const Vector factor = splat(1 / scale);
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the lowest bits.
+  const Vector rounder = splat(0x1.8p23F + static_cast<float>(offset));
   const auto code = [&](int64_t i) POLYTRACE_INLINE {
-    return hn::BitCast(Unsigned(), hn::MulAdd(load(row + i), factor, splat(0x1.8p23F))) &
+    return hn::BitCast(Unsigned(), hn::MulAdd(load(row + i), factor, rounder)) &
            hn::Set(Unsigned(), 0xff);
   };
   for (int64_t i = 0; i < depth; i += 4 * kLanes) {
@@ -102,7 +103,8 @@ float quantize_row(const Weights& matrix, Range elements, float* row, int8_t* co
 
 }  // namespace
 
-void run_quantize(const Weights& matrix, Range rows, int64_t depth, int8_t* codes, float* scales) {
+void run_quantize(const Weights& matrix, Range rows, int64_t depth, int8_t* codes, float* scales,
+                  int offset) {
   const int64_t workers = workers_for(static_cast<double>(rows.count * depth));
   const int64_t tasks = workers > 1 ? 4 * workers : 1;
   const Scratch<float> scratch(workers * depth);
@@ -110,7 +112,7 @@ void run_quantize(const Weights& matrix, Range rows, int64_t depth, int8_t* code
     const Range part = Range{0, rows.count}.part(task, tasks);
     for (int64_t i = part.first; i < part.end(); ++i) {
       scales[i] = quantize_row(matrix, {(rows.first + i) * depth, depth},
-                               scratch.data() + worker * depth, codes + i * depth);
+                               scratch.data() + worker * depth, codes + i * depth, offset);
     }
   });
 }
@@ -123,8 +125,9 @@ namespace polytrace::cpu {
 
 HWY_EXPORT(run_quantize);
 
-void quantize_rows(const Weights& matrix, Range rows, int64_t depth, int8_t* codes, float* scales) {
-  HWY_DYNAMIC_DISPATCH(run_quantize)(matrix, rows, depth, codes, scales);
+void quantize_rows(const Weights& matrix, Range rows, int64_t depth, int8_t* codes, float* scales,
+                   int offset) {
+  HWY_DYNAMIC_DISPATCH(run_quantize)(matrix, rows, depth, codes, scales, offset);
 }
 
 }  // namespace polytrace::cpu

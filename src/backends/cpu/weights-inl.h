@@ -17,32 +17,62 @@ inline Source locate(const Weights& weights, int64_t index) {
   return weights.codes + (index / weights.block * weights.block_stride + index % weights.block);
 }
 
-// Some elements of one row, counted through the whole matrix.
-inline void read_weights(const Weights& weights, Range elements, float* to) {
-  if (!weights.scales) return widen(locate(weights, elements.first), elements.count, to);
-  with_type(weights.scales, [&]<class T>(const T* scales) POLYTRACE_INLINE {
-    int64_t block = elements.first / weights.block;
-    int64_t skipped = elements.first % weights.block;
-    for (int64_t left = elements.count; left > 0; ++block, skipped = 0) {
-      const int64_t count = std::min(weights.block - skipped, left);
-      const Vector scale = splat(static_cast<float>(scales[block * weights.scale_stride]));
-      const Source codes = weights.codes + (block * weights.block_stride + skipped);
-      // Blocks are often short, so the usual kind is widened without a call.
-      const bool is_usual = codes.type == Element::kInt8 && count % kLanes == 0;
-      if (!is_usual) widen(codes, count, to);
-      for_each_vector(count, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
-        const hn::Rebind<int8_t, Floats> bytes;
-        const Vector code =
-            is_usual
-                ? hn::ConvertTo(Floats(),
-                                hn::PromoteTo(Signed(), hn::LoadU(bytes, codes.as<int8_t>() + i)))
-                : load(to + i, lanes);
-        store(round_to<T>(code * scale), to + i, lanes);
-      });
-      to += count;
-      left -= count;
-    }
-  });
+template <class T>
+HWY_INLINE Vector splat_scale(T scale) {
+  if constexpr (Short<T>) {
+    return from_bits<T>(hn::Set(Shorts(), scale.x));
+  } else {
+    return splat(scale);
+  }
+}
+
+// Calls `visit(codes, scale, offset, count)` for the part of each block that lies in `elements`.
+template <class T>
+HWY_INLINE void for_each_block(const Weights weights, Range elements, const auto& visit) {
+  int64_t block = elements.first / weights.block;
+  int64_t skipped = elements.first % weights.block;
+  for (int64_t done = 0; done < elements.count; ++block, skipped = 0) {
+    const int64_t count = std::min(weights.block - skipped, elements.count - done);
+    visit(block * weights.block_stride + skipped,
+          splat_scale(weights.scales.as<T>()[block * weights.scale_stride]), done, count);
+    done += count;
+  }
+}
+
+// Some elements of one row, counted through the whole matrix. `to` has room for them as floats.
+template <class Out>
+void read_weights(const Weights& weights, Range elements, Out* to) {
+  auto* const wide = reinterpret_cast<float*>(to);
+  // Blocks are often short, so the usual kind is read in one sweep.
+  const bool is_usual = weights.scales && weights.codes.type == Element::kInt8 &&
+                        (weights.block | elements.first | elements.count) % kLanes == 0;
+  if (!weights.scales) {
+    widen(locate(weights, elements.first), elements.count, wide);
+  } else {
+    with_type(weights.scales, [&]<class T>(const T* /*scales*/) POLYTRACE_INLINE {
+      if (is_usual) {
+        const auto* const codes = weights.codes.as<int8_t>();
+        return for_each_block<T>(
+            weights, elements,
+            [=](int64_t from, Vector scale, int64_t at, int64_t count) POLYTRACE_INLINE {
+              for (int64_t i = 0; i < count; i += kLanes) {
+                const auto code = hn::LoadU(hn::Rebind<int8_t, Floats>(), codes + from + i);
+                const Vector value = hn::ConvertTo(Floats(), hn::PromoteTo(Signed(), code)) * scale;
+                store(std::is_same_v<T, Out> ? value : round_to<T>(value), to + at + i);
+              }
+            });
+      }
+      for_each_block<T>(
+          weights, elements,
+          [&](int64_t from, Vector scale, int64_t at, int64_t count) POLYTRACE_INLINE {
+            widen(weights.codes + from, count, wide + at);
+            for_each_vector(count, [&](int64_t i, int64_t lanes) POLYTRACE_INLINE {
+              store(round_to<T>(load(wide + at + i, lanes) * scale), wide + at + i, lanes);
+            });
+          });
+    });
+  }
+  if (Short<Out> && !is_usual) narrow(wide, elements.count, {wide, Element::kBFloat16});
 }
 
 }  // namespace polytrace::cpu::HWY_NAMESPACE
