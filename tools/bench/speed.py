@@ -26,19 +26,29 @@ TYPES = ("float32", "bfloat16")
 
 
 @functools.cache
+@torch.no_grad()
 def machine_gflops(dtype: torch.dtype = torch.float32) -> float:
     """The best of a large matrix product and a large direct convolution, in that type or wider."""
-    side = 2048 if dtype == torch.float32 else 1024
-    matrix = torch.randn(side, side).to(dtype)
-    works: list[tuple[int, Callable[[], object]]] = [(2 * side**3, lambda: matrix @ matrix.T)]
-    if dtype != torch.float32:
-        return max(machine_gflops(), *(flop / seconds(work) / 1e9 for flop, work in works * 10))
+
+    def best(*works: tuple[int, Callable[[], object]]) -> float:
+        return max(flop / seconds(work) for flop, work in works * 30) / 1e9
+
+    def product(
+        side: int, prepare: Callable[[Any], Any] = lambda layer: layer
+    ) -> tuple[int, Callable[[], object]]:
+        matrix = torch.randn(side, side).to(dtype)
+        layer = prepare(torch.nn.Linear(side, side, bias=False, dtype=dtype))
+        return 2 * side**3, lambda: layer(matrix)
+
+    wider = 0 if dtype == torch.float32 else machine_gflops()
+    if best(product(512)) < wider / 2:
+        return wider  # It has no instructions for this type, and the rest would take minutes.
     image, weight = (
-        torch.randn(sizes).contiguous(memory_format=torch.channels_last)
+        torch.randn(sizes).to(dtype, memory_format=torch.channels_last)
         for sizes in [(1, 256, 86, 86), (256, 256, 3, 3)]
     )
-    works.append((2 * weight.numel() * 84**2, lambda: torch.conv2d(image, weight)))
-    return max(flop / seconds(work) for flop, work in works * 10) / 1e9
+    convolution = (2 * weight.numel() * 84**2, lambda: torch.conv2d(image, weight))
+    return max(wider, best(product(2048), product(2048, polytrace.wrap), convolution))
 
 
 def _wrapped(subject: Subject, **options: Any) -> Runner:
