@@ -101,7 +101,7 @@ def describe_machine() -> str:
     return (
         f"{names[0] if names else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads, load {os.getloadavg()[0]:.1f}, "
-        f"{bench_speed.machine_gflops():.0f} GFLOP/s in float32\n"
+        f"{bench_speed.machine_gflops(torch.float32):.0f} GFLOP/s in float32\n"
         f"Python {platform.python_version()}, {versions}"
     )
 

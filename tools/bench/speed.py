@@ -1,9 +1,12 @@
 """The benchmark's sections that time steady calls."""
 
+import dataclasses
 import functools
 import gc
 import itertools
+import multiprocessing
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ import quantized_weights
 from bench import chart as bench_chart
 from bench.figures import Figure, Lines, against, check_error, distance
 from bench.peers import PEERS, Subject, subject_of
-from bench.workloads import EntryPoint, Runner, Workload, Workloads
+from bench.workloads import WORKLOADS, EntryPoint, Runner, Workload, Workloads
 from timing import format_seconds, interleaved_medians, seconds, timed
 
 WARM_UP_CALLS = 3  # a model may set itself up in its first, and TorchScript optimizes on its second
@@ -24,10 +27,12 @@ HOPELESS = 4
 ON_PYTORCHS_KERNELS = ("eager", "torch.compile", "TorchScript")
 TYPES = ("float32", "bfloat16")
 
+Rates = dict[str, float]
+
 
 @functools.cache
 @torch.no_grad()
-def machine_gflops(dtype: torch.dtype = torch.float32) -> float:
+def machine_gflops(dtype: torch.dtype) -> float:
     """The best of a large matrix product and a large direct convolution, in that type or wider."""
 
     def best(*works: tuple[int, Callable[[], object]]) -> float:
@@ -40,7 +45,7 @@ def machine_gflops(dtype: torch.dtype = torch.float32) -> float:
         layer = prepare(torch.nn.Linear(side, side, bias=False, dtype=dtype))
         return 2 * side**3, lambda: layer(matrix)
 
-    wider = 0 if dtype == torch.float32 else machine_gflops()
+    wider = 0 if dtype == torch.float32 else machine_gflops(torch.float32)
     if best(product(512)) < wider / 2:
         return wider  # It has no instructions for this type, and the rest would take minutes.
     image, weight = (
@@ -73,13 +78,17 @@ def _small_calls(
 
 
 def _compare(
-    workload: Workload, subject: Subject, peers: Sequence[str], ratios: dict[str, dict[str, float]]
+    workload: Workload,
+    subject: Subject,
+    peers: Sequence[str],
+    peak: float,
+    ratios: dict[str, Rates],
 ) -> Lines:
     """Fills `ratios` with each peer's time over polytrace's, for each precision."""
     is_wide = subject.wide is subject
     kind = "float32" if is_wide else "bfloat16"
     expected = subject.wide.model(*subject.wide.inputs)
-    gflop, peak = workload.gflop(*workload.size), machine_gflops(getattr(torch, kind))
+    gflop = workload.gflop(*workload.size)
     yield f"{workload.title}, {kind}: {gflop:.3g} GFLOP, and a peak of {peak:.0f} GFLOP/s"
     runners = {kind: _wrapped(subject)}
     if workload.quantized and not is_wide:
@@ -119,6 +128,26 @@ def _compare(
             yield Figure(label, ratio, detail, at_least=target)
 
 
+@torch.no_grad()
+def _print_comparison(
+    name: str, rounds: int, peers: Sequence[str], peaks: Rates
+) -> dict[str, Rates]:
+    """In each type that `peaks` names."""
+    workload = dataclasses.replace(WORKLOADS[name], rounds=rounds)
+    ratios: dict[str, Rates] = {}
+    with subject_of(EntryPoint(workload), workload.inputs(*workload.size)) as wide:
+        for kind, peak in peaks.items():
+            if kind == "float32" or workload.bfloat16_inputs:
+                subject = (
+                    wide
+                    if kind == "float32"
+                    else wide.in_bfloat16(workload.in_bfloat16(wide.inputs))
+                )
+                for line in _compare(workload, subject, peers, peak, ratios):
+                    print(line, flush=True)
+    return ratios
+
+
 def speed(
     workloads: Workloads,
     peers: Sequence[str] | None = None,
@@ -126,15 +155,14 @@ def speed(
     chart: Path | None = None,
 ) -> Lines:
     """Steady calls, in times each peer's speed"""
-    results: dict[str, dict[str, float]] = {}
-    for workload in workloads.values():
-        ratios: dict[str, dict[str, float]] = {}
-        with subject_of(EntryPoint(workload), workload.inputs(*workload.size)) as subject:
-            if "float32" in (types or TYPES):
-                yield from _compare(workload, subject, peers or list(PEERS), ratios)
-            if "bfloat16" in (types or TYPES) and workload.bfloat16_inputs:
-                narrow = subject.in_bfloat16(workload.in_bfloat16(subject.inputs))
-                yield from _compare(workload, narrow, peers or list(PEERS), ratios)
+    results: dict[str, Rates] = {}
+    peaks = {kind: machine_gflops(getattr(torch, kind)) for kind in types or TYPES}
+    for name, workload in workloads.items():
+        # A process for each, since the peers never give their copies of the weights back.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            ratios = process.submit(
+                _print_comparison, name, workload.rounds, peers or list(PEERS), peaks
+            ).result()
         for kind, row in ratios.items():
             results[f"{workload.title}, {kind}"] = row
             best = min(row, key=row.__getitem__)
