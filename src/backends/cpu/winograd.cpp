@@ -5,6 +5,7 @@
 // transformed into pixels. Where several chunks need the same few weights, those are transformed
 // once for all. Each of the three transforms also looks for outputs that must be computed directly.
 #include <atomic>
+#include <memory>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -75,10 +76,7 @@ class Winograd {
     doubted_pixels_ = std::vector<std::atomic<TileMask>>(tiles_);
     doubted_panels_ = std::vector<std::atomic<bool>>(divide_up(conv_.filters, kPanelWidth));
     workers_ = workers_for(cycles());
-    const int64_t all_weights = std::ssize(doubted_panels_) * blocks_ * kPlanes * weight_plane_;
-    const bool shares = tiles_ > 2 * kMostTiles && all_weights <= kSharedFloats;
     const bool apart = choose_chunks();
-    const Scratch<float> shared(shares ? all_weights : 1);
     const int64_t input_floats = blocks_ * kPlanes * input_plane_;
     const int64_t floats =
         std::max(kInputs * kWindowRow, kPlanes * (weight_plane_ + sum_plane_) + kPackedFloats);
@@ -89,7 +87,7 @@ class Winograd {
       return Workspace{inputs.data() + (apart ? worker : 0) * input_floats,
                        scratch.data() + worker * floats, lines.data() + worker * kLookaheadLines};
     };
-    if (shares) share_weights(shared.data(), workspace);
+    share_weights_if_it_pays(workspace);
     if (apart) {
       run_apart(workspace);
     } else {
@@ -135,11 +133,13 @@ class Winograd {
   }
 
   [[nodiscard]] float* shared_weights(int64_t panel, int64_t block) const {
-    return shared_weights_ + (panel * blocks_ + block) * kPlanes * weight_plane_;
+    return shared_weights_->data() + (panel * blocks_ + block) * kPlanes * weight_plane_;
   }
 
-  void share_weights(float* memory, const auto& workspace) {
-    shared_weights_ = memory;
+  void share_weights_if_it_pays(const auto& workspace) {
+    const int64_t floats = std::ssize(doubted_panels_) * blocks_ * kPlanes * weight_plane_;
+    if (tiles_ <= 2 * kMostTiles || floats > kSharedFloats) return;
+    shared_weights_ = std::make_unique<Scratch<float>>(floats);
     for_each_task(std::ssize(doubted_panels_), workers_, [&](int64_t panel, int64_t worker) {
       const Range filters = panel_filters(panel);
       FilterSurvey survey;
@@ -346,62 +346,80 @@ class Winograd {
     }
   }
 
-  void compute_panel(Range chunk, Range tiles, int64_t panel, const Workspace& space) {
-    if (doubted_panels_[panel]) return;
-    const Range filters = panel_filters(panel);
-    const int64_t width = round_up(filters.count, kLanes);
-    float* const sums = space.scratch + kPlanes * weight_plane_;
-    const float* inputs = space.inputs + (tiles.first - chunk.first) * row_stride_;
-    const auto add_product = [&](int64_t block, int64_t plane, const float* weights,
-                                 const float* next_weights, Lookahead& lookahead) {
-      float* out = sums + plane * sum_plane_;
-      multiply({.rows = tiles.count,
-                .depth = block_channels(block).count,
-                .columns = width,
-                .left = inputs + (block * kPlanes + plane) * input_plane_,
-                .left_stride = row_stride_,
-                .panel = weights,
-                .out = out,
-                .out_stride = width,
-                .addend = block > 0 ? out : nullptr,
-                .next_panel = next_weights},
-               lookahead);
-    };
+  // Some tiles and one panel of filters.
+  struct Task {
+    Range tiles;
+    int64_t panel;
+    Range filters;
+    const float* inputs;  // of the first tile
+    float* sums;
+  };
 
-    if (shared_weights_ != nullptr) {
-      // Plane by plane, so that the sums stay cached from one block to the next.
+  void add_product(const Task& task, int64_t block, int64_t plane, const float* weights,
+                   const float* next_weights, Lookahead& lookahead) const {
+    const int64_t width = round_up(task.filters.count, kLanes);
+    float* out = task.sums + plane * sum_plane_;
+    multiply({.rows = task.tiles.count,
+              .depth = block_channels(block).count,
+              .columns = width,
+              .left = task.inputs + (block * kPlanes + plane) * input_plane_,
+              .left_stride = row_stride_,
+              .panel = weights,
+              .out = out,
+              .out_stride = width,
+              .addend = block > 0 ? out : nullptr,
+              .next_panel = next_weights},
+             lookahead);
+  }
+
+  // Plane by plane, so that the sums stay cached from one block to the next.
+  void sum_with_shared_weights(const Task& task, const Workspace& space) const {
+    Lookahead lookahead(space.lines, kLookaheadLines);
+    expect_outputs(task.tiles, task.filters, lookahead);
+    lookahead.spread_over(kPlanes * lookahead_steps(task.tiles.count, conv_.channels));
+    const auto weights = [&](int64_t step) {
+      return shared_weights(task.panel, step % blocks_) + step / blocks_ % kPlanes * weight_plane_;
+    };
+    for (int64_t step = 0; step < kPlanes * blocks_; ++step)
+      add_product(task, step % blocks_, step / blocks_, weights(step), weights(step + 1),
+                  lookahead);
+  }
+
+  // Block by block, each transformed just before its use.
+  void sum_with_own_weights(const Task& task, const Workspace& space) {
+    float* const packed = task.sums + kPlanes * sum_plane_;
+    FilterSurvey survey;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const Range channels = block_channels(block);
+      transform_weights(task.filters, channels, packed, space.scratch, survey);
       Lookahead lookahead(space.lines, kLookaheadLines);
-      expect_outputs(tiles, filters, lookahead);
-      lookahead.spread_over(kPlanes * lookahead_steps(tiles.count, conv_.channels));
-      const auto weights = [&](int64_t step) {
-        return shared_weights(panel, step % blocks_) + step / blocks_ % kPlanes * weight_plane_;
-      };
-      for (int64_t step = 0; step < kPlanes * blocks_; ++step)
-        add_product(step % blocks_, step / blocks_, weights(step), weights(step + 1), lookahead);
-    } else {
-      FilterSurvey survey;
-      for (int64_t block = 0; block < blocks_; ++block) {
-        const Range channels = block_channels(block);
-        transform_weights(filters, channels, sums + kPlanes * sum_plane_, space.scratch, survey);
-        Lookahead lookahead(space.lines, kLookaheadLines);
-        if (block + 1 < blocks_) {
-          expect_weights(conv_, filters, block_channels(block + 1), lookahead);
-        } else {
-          expect_outputs(tiles, filters, lookahead);
-        }
-        lookahead.spread_over(kPlanes * lookahead_steps(tiles.count, channels.count));
-        for (int64_t plane = 0; plane < kPlanes; ++plane) {
-          const float* weights = space.scratch + plane * weight_plane_;
-          add_product(block, plane, weights, weights + weight_plane_, lookahead);
-        }
+      if (block + 1 < blocks_) {
+        expect_weights(conv_, task.filters, block_channels(block + 1), lookahead);
+      } else {
+        expect_outputs(task.tiles, task.filters, lookahead);
       }
-      if (survey.doubts_any(filters.count, conv_.channels)) {
-        doubted_panels_[panel] = true;
-        return;
+      lookahead.spread_over(kPlanes * lookahead_steps(task.tiles.count, channels.count));
+      for (int64_t plane = 0; plane < kPlanes; ++plane) {
+        const float* weights = space.scratch + plane * weight_plane_;
+        add_product(task, block, plane, weights, weights + weight_plane_, lookahead);
       }
     }
+    if (survey.doubts_any(task.filters.count, conv_.channels)) doubted_panels_[task.panel] = true;
+  }
+
+  void compute_panel(Range chunk, Range tiles, int64_t panel, const Workspace& space) {
+    if (doubted_panels_[panel]) return;
+    const Task task{tiles, panel, panel_filters(panel),
+                    space.inputs + (tiles.first - chunk.first) * row_stride_,
+                    space.scratch + kPlanes * weight_plane_};
+    if (shared_weights_) {
+      sum_with_shared_weights(task, space);
+    } else {
+      sum_with_own_weights(task, space);
+    }
+    if (doubted_panels_[panel]) return;
     with_type(conv_.output, [&](auto* output) POLYTRACE_INLINE {
-      transform_outputs(tiles, filters, sums, output);
+      transform_outputs(tiles, task.filters, task.sums, output);
     });
   }
 
@@ -473,7 +491,7 @@ class Winograd {
   int64_t chunks_ = 1;
   int64_t input_plane_ = 0;
   int64_t sum_plane_ = 0;
-  float* shared_weights_ = nullptr;                    // [panel, block, plane, channel, filter]
+  std::unique_ptr<Scratch<float>> shared_weights_;     // [panel, block, plane, channel, filter]
   std::vector<std::atomic<TileMask>> doubted_pixels_;  // for each tile
   std::vector<std::atomic<bool>> doubted_panels_;
 };
