@@ -47,7 +47,6 @@ class Subject:
 def subject_of(model: EntryPoint, inputs: Inputs) -> Iterator[Subject]:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         yield Subject(model, inputs, Path(folder))
-    torch.compiler.reset()
 
 
 def _eager(subject: Subject) -> Runner:

@@ -20,7 +20,7 @@ class Workload:
     call: Callable[..., torch.Tensor]  # of the model and the inputs
     inputs: Callable[[int, int], Inputs]
     size: tuple[int, int]
-    rounds: int = 9  # of steady calls, in the benchmark's own process
+    rounds: int = 9  # of steady calls
     burst: int = 1  # calls in each round, where one is over before other engines' threads rest
     peers_at_once: int = 5  # as many as fit in 16 GB
     # First calls and exports are measured where there are new sizes, which are met in this order.
