@@ -9,6 +9,7 @@ python_add_library(
   extension/bytecode.cpp
   extension/checks.cpp
   extension/detours.cpp
+  extension/dict_assignment.cpp
   extension/engine.cpp
   extension/function_modes.cpp
   extension/interrupts.cpp

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bytecode.h"
+#include "dict_assignment.h"
 #include "engine.h"
 #include "interrupts.h"
 #include "policy.h"
@@ -46,6 +47,7 @@ PYBIND11_MODULE(_C, module) {
     return format_line(own, own->co_firstlineno);
   });
   module.def("is_disabled", &runtime::is_disabled);
+  module.def("report_assignments_of", &report_assignments_of);
 
   py::class_<Engine>(module, "Engine", py::custom_type_setup(support_collection))
       .def(py::init([](py::object target, std::string name, std::string source,

@@ -1,7 +1,6 @@
 """Finds the parts of a model or a pipeline, and puts wrappers into them."""
 
 import copy
-import sys
 import types
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from typing import Any, SupportsIndex, cast
 
 import torch
 
+from . import _C
 from ._wrapper import ClassMethod, Options, Wrapper
 
 
@@ -20,15 +20,11 @@ class Attributes(dict[str, Any]):
 
     __slots__ = ()
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """`Module.__setattr__` asks: the only sign of `clone.__dict__ = model.__dict__`."""
-        asker = sys._getframe(1)
-        if asker.f_code.co_qualname == "Module.__setattr__":
-            found, given = self.get("__getstate__"), asker.f_locals
-            if given.get("name") == "__dict__" and isinstance(found, Installation):
-                found.share_with(given.get("self"))
-        return type(self)
+    def before_given_to(self, owner: object) -> None:
+        """Called for `owner.__dict__ = self`, however that is spelled."""
+        found = self.get("__getstate__")
+        if isinstance(found, Installation):
+            found.share_with(owner)
 
     def _plain(self) -> dict[str, Any]:
         return {name: value for name, value in dict.items(self) if not _is_addition(name, value)}
@@ -53,6 +49,9 @@ class Attributes(dict[str, Any]):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
+
+
+_C.report_assignments_of(Attributes)
 
 
 class Installation:
@@ -123,7 +122,7 @@ class Installation:
             wrapper.engine = None  # for whoever still holds it
 
     def share_with(self, other: object) -> None:
-        """A wrapper cannot tell on which of two modules it was looked up, so both must be plain."""
+        """A wrapper cannot tell on which of two objects it was looked up, so both must be plain."""
         if other is self.model or not self.wrappers:
             return
         shared = vars(self.model)
@@ -132,7 +131,7 @@ class Installation:
         shared.update(vars(self.model))
         object.__setattr__(self.model, "__dict__", shared)
         warnings.warn(
-            f"{type(self.model).__name__} is no longer wrapped, since another module now shares "
+            f"{type(self.model).__name__} is no longer wrapped, since another object now shares "
             "its `__dict__`. Give that one a copy instead",
             stacklevel=4,
         )

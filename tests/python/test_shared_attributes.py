@@ -37,9 +37,20 @@ def test_a_copy_of_the_attributes_leaves_the_model_wrapped(model):
     assert polytrace.stats(model).replays == 2
 
 
-def test_sharing_the_attributes_unwraps_the_model(model):
-    clone, x = Shifting.__new__(Shifting), picture()
+class Proxy:
+    forward = __call__ = Shifting.forward
+
+
+class ProxyWithoutWeakReferences:
+    __slots__ = ("__dict__",)
+    forward = __call__ = Shifting.forward
+
+
+@pytest.mark.parametrize("assign", [setattr, object.__setattr__])
+@pytest.mark.parametrize("cls", [Shifting, Proxy, ProxyWithoutWeakReferences])
+def test_sharing_the_attributes_unwraps_the_model(model, cls, assign):
+    clone, x = cls.__new__(cls), picture()
     with pytest.warns(UserWarning, match="Scaling is no longer wrapped"):
-        clone.__dict__ = model.__dict__
+        assign(clone, "__dict__", model.__dict__)
     clone.gain = 3
     assert_matches([clone(x), clone.forward(x), model(x)], [x + 3, x + 3, x * 3])
