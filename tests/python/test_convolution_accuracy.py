@@ -84,3 +84,28 @@ def test_a_fill_stays_in_its_window_when_some_filters_ignore_it():
     window = F.conv2d(x.abs(), weight.abs(), padding=1)
     outside = F.max_pool2d(-x[:, 1:2], 3, 1, 1) < 9999
     assert ((got - want).abs() <= 1e-5 * window).masked_select(outside).all()
+
+
+def replayed_and_eager_video(weight, x):
+    conv = torch.nn.Conv3d(weight.shape[1], weight.shape[0], 3, padding=(0, 1, 1), bias=False)
+    conv.weight.copy_(weight)
+    pair = Pair(conv)
+    return pair.replays(x), pair.plain(x)
+
+
+@pytest.mark.parametrize("frame", range(6))
+@pytest.mark.parametrize("fill", [-9999, 1e20, float("nan")])
+def test_a_fill_in_one_frame_of_a_video_stays_in_its_window(fill, frame):
+    weight, x = torch.randn(32, 48, 3, 3, 3), torch.randn(2, 48, 6, 24, 40)
+    x[1, 7, frame, 18, 35] = fill
+    got, want = replayed_and_eager_video(weight, x)
+    window = F.conv3d(x.abs(), weight.abs(), padding=(0, 1, 1))
+    assert ((got - want).abs() <= 1e-5 * window).masked_select(~want.isnan()).all()
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_frames_of_whole_numbers_are_exact_beside_other_frames(first):
+    x = torch.randn(1, 48, 6, 24, 40) * 100
+    x[:, :, first : first + 3].round_()
+    got, want = replayed_and_eager_video(torch.randint(-60, 60, (32, 48, 3, 3, 3)), x)
+    assert [i for i in range(4) if torch.equal(got[:, :, i], want[:, :, i])] == [first]

@@ -73,6 +73,8 @@ def conv3d(draw):
         (2, 5, 9, 4, 6, 7),
         (1, 48, 24, 3, 17, 14),
         (1, 200, 8, 2, 9, 9),
+        (2, 136, 70, 6, 21, 38),
+        (1, 33, 16, 17, 8, 9),
     ]:
         x, bias = draw(batch, channels, *size), draw(filters)
         weight = draw(filters, channels, 3, 3, 3)

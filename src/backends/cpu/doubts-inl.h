@@ -33,6 +33,10 @@ struct PixelSummary {
   bool fine = false;  // whether a value needs its last two bits, which whole numbers leave unused
 };
 
+inline PixelSummary joined(PixelSummary a, PixelSummary b) {
+  return {a.energy + b.energy, a.fine || b.fine};
+}
+
 // Adds some channels of pixels as `read_pixels` wrote them from elements of `type`.
 inline void summarize_pixels(Element type, const float* pixel, int64_t stride, int64_t pixels,
                              int64_t channels, PixelSummary* summaries) {

@@ -1,11 +1,14 @@
 // 3x3 convolutions by Winograd's algorithms, a chunk of tiles at a time.
 //
-// The chunk's input is transformed first. Then, for each panel of filters, the weights are
-// transformed one block of channels at a time and multiplied at every point, and the sums are
-// transformed into pixels. Where several chunks need the same few weights, those are transformed
-// once for all. Each of the three transforms also looks for outputs that must be computed directly.
+// The chunk's input is transformed first, each frame once for all the samples that see it. Then,
+// for each panel of filters, the weights are transformed one block of channels at a time and
+// multiplied at every point, and the sums are transformed into pixels. Where several chunks need
+// the same few weights, those are transformed once for all. Each of the three transforms also looks
+// for outputs that must be computed directly.
+#include <array>
 #include <atomic>
 #include <memory>
+#include <numeric>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -13,6 +16,7 @@
 #include "backends/cpu/algorithms.h"
 #include "backends/cpu/scratch.h"
 #include "backends/cpu/threads.h"
+#include "backends/cpu/tiling.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/winograd.cpp"
@@ -43,9 +47,12 @@ class Winograd {
  public:
   explicit Winograd(const Convolution& conv)
       : conv_(conv),
-        down_(divide_up(conv.y.output, kOutputs)),
-        across_(divide_up(conv.x.output, kOutputs)),
-        tiles_(conv.batch * down_ * across_) {
+        tiling_(conv, kOutputs),
+        tiles_(tiling_.tiles()),
+        stack_(tiling_.stack()),
+        shifts_(stack_ > 1 ? conv.time.taps : 1),
+        frames_(stack_ + shifts_ - 1),
+        frame_channels_(conv.channels / shifts_) {
     if constexpr (std::is_same_v<Scheme, WinogradUpsampled>) {
       conv_.upsampled = false;
       conv_.y.image = conv.y.source;
@@ -53,8 +60,9 @@ class Winograd {
     }
     // With few tiles the weights dominate, and a small block keeps a wide panel in the cache.
     const int64_t most = std::min(std::max(2 * tiles_, 2048 / kPanelWidth), kMostChannels);
-    block_ = even_piece(conv.channels, most, kLineFloats);
-    blocks_ = divide_up(conv.channels, block_);
+    block_ = even_piece(frame_channels_, most, kLineFloats);
+    frame_blocks_ = divide_up(frame_channels_, block_);
+    blocks_ = shifts_ * frame_blocks_;
     row_stride_ = round_up(block_, kLanes);
     weight_plane_ = spread_stride(block_ * std::min(round_up(conv.filters, kLanes), kPanelWidth));
   }
@@ -63,12 +71,13 @@ class Winograd {
     const auto tiles = static_cast<double>(tiles_);
     const auto chunks = static_cast<double>(divide_up(tiles_, kMostTiles));
     const auto filter_vectors = static_cast<double>(divide_up(conv_.filters, kLanes));
-    const auto channel_vectors = static_cast<double>(divide_up(conv_.channels, kLanes));
+    const auto input_vectors =
+        static_cast<double>(tiling_.spots() * frames_ * divide_up(frame_channels_, kLanes));
     const double weight_vectors = filter_vectors * static_cast<double>(conv_.channels);
     // Under four rows, a product waits on its own sums.
     return weight_vectors *
                (0.55 * kPlanes * std::max(tiles, 4.0) + chunks * (27 + 1.5 * kPlanes)) +
-           tiles * channel_vectors * (3 * kPlanes + kInputs * kStep * read_cycles(conv_)) +
+           input_vectors * (3 * kPlanes + kInputs * kStep * read_cycles(conv_)) +
            tiles * filter_vectors * 8 * kPlanes;
   }
 
@@ -77,7 +86,7 @@ class Winograd {
     doubted_panels_ = std::vector<std::atomic<bool>>(divide_up(conv_.filters, kPanelWidth));
     workers_ = workers_for(cycles());
     const bool apart = choose_chunks();
-    const int64_t input_floats = blocks_ * kPlanes * input_plane_;
+    const int64_t input_floats = frame_blocks_ * kPlanes * input_plane_;
     const int64_t floats =
         std::max(kInputs * kWindowRow, kPlanes * (weight_plane_ + sum_plane_) + kPackedFloats);
     const Scratch<float> inputs((apart ? workers_ : 1) * input_floats);
@@ -107,29 +116,36 @@ class Winograd {
   static constexpr int64_t kWindowRow = kWindowColumns * kWindowPixel;
 
   struct Workspace {
-    float* inputs;  // [block, plane, tile of the chunk, channel]
+    float* inputs;  // [block, plane, frame, spot of the chunk, channel]
     float* scratch;
     const void** lines;
   };
 
+  // The fewest spots whose tiles fill whole blocks of rows.
+  [[nodiscard]] int64_t spot_multiple() const {
+    return kBlockRows / std::gcd(int64_t{kBlockRows}, stack_);
+  }
+
   // Returns whether each worker takes whole chunks, which needs more memory but no waiting. Chunks
   // do not affect a tile's arithmetic, so the result is the same for any number of workers.
   bool choose_chunks() {
-    const int64_t tile_floats = kPlanes * blocks_ * row_stride_;
+    const int64_t tile_floats = kPlanes * frame_blocks_ * row_stride_ * frames_ / stack_;
     const int64_t fitting_apart = std::max(kChunkFloats / workers_, kWorkerFloats) / tile_floats;
     const bool apart =
         workers_ == 1 || (fitting_apart >= kMostTiles / 3 && tiles_ >= workers_ * kMostTiles);
     const int64_t fitting = apart ? fitting_apart : kChunkFloats / tile_floats;
     chunks_ = divide_up(tiles_, std::clamp<int64_t>(fitting, kBlockRows, kMostTiles));
     if (apart) chunks_ = round_up(chunks_, workers_);
-    const int64_t most = std::min(round_up(divide_up(tiles_, chunks_), kBlockRows), tiles_);
-    input_plane_ = spread_stride(most * row_stride_);
-    sum_plane_ = spread_stride(most * std::min(round_up(conv_.filters, kLanes), kPanelWidth));
+    const int64_t most =
+        std::min(round_up(divide_up(tiling_.spots(), chunks_), spot_multiple()), tiling_.spots());
+    input_plane_ = spread_stride(most * frames_ * row_stride_);
+    sum_plane_ =
+        spread_stride(most * stack_ * std::min(round_up(conv_.filters, kLanes), kPanelWidth));
     return apart;
   }
 
-  [[nodiscard]] Range chunk_tiles(int64_t index) const {
-    return Range{0, tiles_}.part(index, chunks_, kBlockRows);
+  [[nodiscard]] Chunk chunk_at(int64_t index) const {
+    return tiling_.chunk_of(Range{0, tiling_.spots()}.part(index, chunks_, spot_multiple()));
   }
 
   [[nodiscard]] float* shared_weights(int64_t panel, int64_t block) const {
@@ -153,11 +169,11 @@ class Winograd {
 
   void run_apart(const auto& workspace) {
     for_each_task(chunks_, workers_, [&](int64_t index, int64_t worker) {
-      const Range chunk = chunk_tiles(index);
-      transform_inputs(chunk, chunk, workspace(worker));
-      if (is_wholly_doubted(chunk)) return;
+      const Chunk chunk = chunk_at(index);
+      transform_inputs(chunk, {0, chunk.spots}, workspace(worker));
+      if (is_wholly_doubted(chunk.tiles)) return;
       for (int64_t panel = 0; panel * kPanelWidth < conv_.filters; ++panel) {
-        compute_panel(chunk, chunk, panel, workspace(worker));
+        compute_panel(chunk, {0, std::ssize(chunk.tiles)}, panel, workspace(worker));
       }
     });
   }
@@ -165,66 +181,35 @@ class Winograd {
   void run_together(const auto& workspace) {
     const int64_t panels = divide_up(conv_.filters, kPanelWidth);
     for (int64_t chunk_index = 0; chunk_index < chunks_; ++chunk_index) {
-      const Range chunk = chunk_tiles(chunk_index);
-      const int64_t runs = std::max(divide_up(chunk.count, kRunTiles), workers_);
+      const Chunk chunk = chunk_at(chunk_index);
+      const int64_t runs = std::max(divide_up(chunk.spots, kRunTiles), workers_);
       for_each_task(runs, workers_, [&](int64_t index, int64_t worker) {
-        transform_inputs(chunk, chunk.part(index, runs), workspace(worker));
+        transform_inputs(chunk, Range{0, chunk.spots}.part(index, runs), workspace(worker));
       });
-      if (is_wholly_doubted(chunk)) continue;
+      if (is_wholly_doubted(chunk.tiles)) continue;
 
       // Each part transforms the weights anew, so a panel is split only to get equal loads.
+      const Range rows{0, std::ssize(chunk.tiles)};
       int64_t parts = 1;
       while (panels * parts % workers_ != 0 && panels * parts < 4 * workers_ &&
-             (parts + 1) * 2 * kBlockRows <= chunk.count) {
+             (parts + 1) * 2 * kBlockRows <= rows.count) {
         ++parts;
       }
       for_each_task(panels * parts, workers_, [&](int64_t index, int64_t worker) {
-        compute_panel(chunk, chunk.part(index % parts, parts, kBlockRows), index / parts,
+        compute_panel(chunk, rows.part(index % parts, parts, kBlockRows), index / parts,
                       workspace(worker));
       });
     }
   }
 
-  // Counted in tiles.
-  struct Place {
-    int64_t sample;
-    int64_t y;
-    int64_t x;
-  };
-
-  [[nodiscard]] Place locate(int64_t tile) const {
-    return {tile / across_ / down_, tile / across_ % down_, tile % across_};
+  [[nodiscard]] bool is_wholly_doubted(Tiles tiles) const {
+    return std::ranges::all_of(tiles, [&](const Place& place) {
+      return doubted_pixels_[tiling_.index_of(place)] == kWholeTile<kOutputs>;
+    });
   }
 
-  void advance(Place& place) const {
-    if (++place.x < across_) return;
-    place.x = 0;
-    if (++place.y < down_) return;
-    place = {place.sample + 1, 0, 0};
-  }
-
-  // The part of a tile that lies within the output.
-  struct Footprint {
-    int64_t offset;
-    int64_t rows;
-    int64_t columns;
-  };
-
-  [[nodiscard]] Footprint footprint(const Place& place) const {
-    const int64_t y = place.y * kOutputs;
-    const int64_t x = place.x * kOutputs;
-    return {((place.sample * conv_.y.output + y) * conv_.x.output + x) * conv_.filters,
-            std::min(kOutputs, conv_.y.output - y), std::min(kOutputs, conv_.x.output - x)};
-  }
-
-  [[nodiscard]] bool is_wholly_doubted(Range tiles) const {
-    const auto first = doubted_pixels_.begin() + tiles.first;
-    return std::all_of(first, first + tiles.count,
-                       [](TileMask mask) { return mask == kWholeTile<kOutputs>; });
-  }
-
-  void doubt(int64_t tile, TileMask pixels) {
-    if (pixels != 0) doubted_pixels_[tile] |= pixels;
+  void doubt(const Place& place, TileMask pixels) {
+    if (pixels != 0) doubted_pixels_[tiling_.index_of(place)] |= pixels;
   }
 
   [[nodiscard]] std::vector<int64_t> list_doubted_pixels() const {
@@ -232,12 +217,11 @@ class Winograd {
     for (int64_t tile = 0; tile < tiles_; ++tile) {
       const TileMask mask = doubted_pixels_[tile];
       if (mask == 0) continue;
-      const Footprint inside = footprint(locate(tile));
-      const int64_t corner = inside.offset / conv_.filters;
+      const Footprint inside = tiling_.footprint(tiling_.locate(tile));
       for (int64_t row = 0; row < inside.rows; ++row) {
         for (int64_t column = 0; column < inside.columns; ++column) {
           if ((mask >> (row * kOutputs + column) & 1) != 0)
-            pixels.push_back(corner + row * conv_.x.output + column);
+            pixels.push_back(inside.pixel + row * conv_.x.output + column);
         }
       }
     }
@@ -260,33 +244,52 @@ class Winograd {
   }
 
   [[nodiscard]] Range block_channels(int64_t block) const {
-    return Range{0, conv_.channels}.piece(block * block_, block_);
+    const Range frame{block / frame_blocks_ * frame_channels_, frame_channels_};
+    return frame.piece(frame.first + block % frame_blocks_ * block_, block_);
   }
 
-  void transform_inputs(Range chunk, Range tiles, const Workspace& space) {
-    for (int64_t tile = tiles.first; tile < tiles.end();) {
-      const Place place = locate(tile);
-      const int64_t run = std::min({kRunTiles, across_ - place.x, tiles.end() - tile});
-      const Range columns{place.x * kStep - conv_.x.padding, (run - 1) * kStep + kInputs};
-      PixelSummary summaries[kInputs * kWindowColumns];
-      for (int64_t block = 0; block < blocks_; ++block) {
-        const Range channels = block_channels(block);
-        for (int64_t row = 0; row < kInputs; ++row) {
-          float* pixels = space.scratch + row * kWindowRow;
-          read_pixels(conv_, place.sample, place.y * kStep - conv_.y.padding + row, columns,
-                      channels, pixels, kWindowPixel);
-          summarize_pixels(conv_.input.type, pixels, kWindowPixel, columns.count, channels.count,
-                           summaries + row * kWindowColumns);
-        }
-        float* to =
-            space.inputs + block * kPlanes * input_plane_ + (tile - chunk.first) * row_stride_;
-        for (int64_t i = 0; i < run; ++i) {
-          transform_input(space.scratch + i * kStep * kWindowPixel, channels.count,
-                          to + i * row_stride_, input_plane_);
+  using Summaries = std::array<PixelSummary, kInputs * kWindowColumns>;
+
+  // `spots` counts from the chunk's first.
+  void transform_inputs(const Chunk& chunk, Range spots, const Workspace& space) {
+    std::vector<Summaries> seen(frames_);  // of each frame, and then of all that its sample sees
+    for (Range run{spots.first, 0}; run.end() < spots.end();) {
+      run =
+          spots.piece(run.end(), std::min(kRunTiles, tiling_.across() - chunk.tiles[run.end()].x));
+      for (int64_t frame = 0; frame < frames_; ++frame)
+        transform_frame(chunk, run, frame, space, seen[frame]);
+      for (int64_t level = 0; level < stack_; ++level) {
+        for (int64_t shift = 1; shift < shifts_; ++shift)
+          std::ranges::transform(seen[level], seen[level + shift], seen[level].begin(), joined);
+        for (int64_t i = 0; i < run.count; ++i) {
+          doubt(chunk.tiles[level * chunk.spots + run.first + i],
+                doubt_windows<Scheme>(seen[level].data() + i * kStep, kWindowColumns));
         }
       }
-      for (int64_t i = 0; i < run; ++i, ++tile) {
-        doubt(tile, doubt_windows<Scheme>(summaries + i * kStep, kWindowColumns));
+    }
+  }
+
+  // A frame is read as the first tap of a sample, or as a later one of the stack's last.
+  void transform_frame(const Chunk& chunk, Range run, int64_t frame, const Workspace& space,
+                       Summaries& summaries) const {
+    const int64_t level = std::min(frame, stack_ - 1);
+    const Place& place = chunk.tiles[level * chunk.spots + run.first];
+    const Range columns{place.x * kStep - conv_.x.padding, (run.count - 1) * kStep + kInputs};
+    summaries.fill({});
+    for (int64_t block = 0; block < frame_blocks_; ++block) {
+      const Range channels = block_channels((frame - level) * frame_blocks_ + block);
+      for (int64_t row = 0; row < kInputs; ++row) {
+        float* pixels = space.scratch + row * kWindowRow;
+        read_pixels(conv_, place.sample, place.y * kStep - conv_.y.padding + row, columns, channels,
+                    pixels, kWindowPixel);
+        summarize_pixels(conv_.input.type, pixels, kWindowPixel, columns.count, channels.count,
+                         summaries.data() + row * kWindowColumns);
+      }
+      float* to = space.inputs + block * kPlanes * input_plane_ +
+                  (frame * chunk.spots + run.first) * row_stride_;
+      for (int64_t i = 0; i < run.count; ++i) {
+        transform_input(space.scratch + i * kStep * kWindowPixel, channels.count,
+                        to + i * row_stride_, input_plane_);
       }
     }
   }
@@ -330,15 +333,14 @@ class Winograd {
     }
   }
 
-  void expect_outputs(Range tiles, Range filters, Lookahead& lookahead) const {
+  void expect_outputs(Tiles tiles, Range filters, Lookahead& lookahead) const {
     if (conv_.output_pixels() * conv_.filters <= kCachedFloats) return;
-    Place place = locate(tiles.first);
-    for (int64_t tile = 0; tile < tiles.count; ++tile, advance(place)) {
-      const Footprint inside = footprint(place);
+    for (const Place& place : tiles) {
+      const Footprint inside = tiling_.footprint(place);
       for (int64_t row = 0; row < inside.rows; ++row) {
         for (int64_t column = 0; column < inside.columns; ++column) {
           const int64_t at =
-              inside.offset + (row * conv_.x.output + column) * conv_.filters + filters.first;
+              (inside.pixel + row * conv_.x.output + column) * conv_.filters + filters.first;
           lookahead.add({(conv_.output + at).bytes, conv_.output.type}, filters.count);
           if (conv_.residual) lookahead.add(conv_.residual + at, filters.count);
         }
@@ -348,10 +350,11 @@ class Winograd {
 
   // Some tiles and one panel of filters.
   struct Task {
-    Range tiles;
+    Tiles tiles;
     int64_t panel;
     Range filters;
-    const float* inputs;  // of the first tile
+    const float* inputs;   // of the first tile
+    int64_t frame_stride;  // of those
     float* sums;
   };
 
@@ -359,10 +362,11 @@ class Winograd {
                    const float* next_weights, Lookahead& lookahead) const {
     const int64_t width = round_up(task.filters.count, kLanes);
     float* out = task.sums + plane * sum_plane_;
-    multiply({.rows = task.tiles.count,
+    multiply({.rows = std::ssize(task.tiles),
               .depth = block_channels(block).count,
               .columns = width,
-              .left = task.inputs + (block * kPlanes + plane) * input_plane_,
+              .left = task.inputs + block / frame_blocks_ * task.frame_stride +
+                      (block % frame_blocks_ * kPlanes + plane) * input_plane_,
               .left_stride = row_stride_,
               .panel = weights,
               .out = out,
@@ -376,7 +380,7 @@ class Winograd {
   void sum_with_shared_weights(const Task& task, const Workspace& space) const {
     Lookahead lookahead(space.lines, kLookaheadLines);
     expect_outputs(task.tiles, task.filters, lookahead);
-    lookahead.spread_over(kPlanes * lookahead_steps(task.tiles.count, conv_.channels));
+    lookahead.spread_over(kPlanes * lookahead_steps(std::ssize(task.tiles), conv_.channels));
     const auto weights = [&](int64_t step) {
       return shared_weights(task.panel, step % blocks_) + step / blocks_ % kPlanes * weight_plane_;
     };
@@ -398,7 +402,7 @@ class Winograd {
       } else {
         expect_outputs(task.tiles, task.filters, lookahead);
       }
-      lookahead.spread_over(kPlanes * lookahead_steps(task.tiles.count, channels.count));
+      lookahead.spread_over(kPlanes * lookahead_steps(std::ssize(task.tiles), channels.count));
       for (int64_t plane = 0; plane < kPlanes; ++plane) {
         const float* weights = space.scratch + plane * weight_plane_;
         add_product(task, block, plane, weights, weights + weight_plane_, lookahead);
@@ -407,10 +411,13 @@ class Winograd {
     if (survey.doubts_any(task.filters.count, conv_.channels)) doubted_panels_[task.panel] = true;
   }
 
-  void compute_panel(Range chunk, Range tiles, int64_t panel, const Workspace& space) {
+  void compute_panel(const Chunk& chunk, Range rows, int64_t panel, const Workspace& space) {
     if (doubted_panels_[panel]) return;
-    const Task task{tiles, panel, panel_filters(panel),
-                    space.inputs + (tiles.first - chunk.first) * row_stride_,
+    const Task task{Tiles(chunk.tiles).subspan(rows.first, rows.count),
+                    panel,
+                    panel_filters(panel),
+                    space.inputs + rows.first * row_stride_,
+                    chunk.spots * row_stride_,
                     space.scratch + kPlanes * weight_plane_};
     if (shared_weights_) {
       sum_with_shared_weights(task, space);
@@ -419,7 +426,7 @@ class Winograd {
     }
     if (doubted_panels_[panel]) return;
     with_type(conv_.output, [&](auto* output) POLYTRACE_INLINE {
-      transform_outputs(tiles, task.filters, task.sums, output);
+      transform_outputs(task.tiles, task.filters, task.sums, output);
     });
   }
 
@@ -430,7 +437,7 @@ class Winograd {
     const int64_t plane = sum_plane_;
     const int64_t pixel_stride = conv_.filters;
     const int64_t row_stride = conv_.x.output * pixel_stride;
-    const int64_t corner = inside.offset + filters.first;
+    const int64_t corner = inside.pixel * pixel_stride + filters.first;
     const int64_t lanes = kWhole ? kLanes : filters.count;
     T* const output = image + corner;
     const T* const residual = conv_.residual ? conv_.residual.as<T>() + corner : nullptr;
@@ -458,10 +465,9 @@ class Winograd {
   }
 
   template <class T>
-  HWY_NOINLINE void transform_outputs(Range tiles, Range filters, const float* sums, T* image) {
-    Place place = locate(tiles.first);
-    for (int64_t tile = 0; tile < tiles.count; ++tile, advance(place)) {
-      const Footprint inside = footprint(place);
+  HWY_NOINLINE void transform_outputs(Tiles tiles, Range filters, const float* sums, T* image) {
+    for (const Place& place : tiles) {
+      const Footprint inside = tiling_.footprint(place);
       for (int64_t filter = filters.first; filter < filters.end(); filter += kLanes) {
         const Range lanes = filters.piece(filter, kLanes);
         Vector bias = conv_.bias != nullptr ? load(conv_.bias + filter, lanes.count) : splat(0);
@@ -471,19 +477,22 @@ class Winograd {
         }
         const bool whole =
             inside.rows * inside.columns * lanes.count == kOutputs * kOutputs * kLanes;
-        doubt(tiles.first + tile, whole
-                                      ? transform_output<true>(sums, bias, inside, lanes, image)
-                                      : transform_output<false>(sums, bias, inside, lanes, image));
+        doubt(place, whole ? transform_output<true>(sums, bias, inside, lanes, image)
+                           : transform_output<false>(sums, bias, inside, lanes, image));
         sums += kLanes;
       }
     }
   }
 
   Convolution conv_;
-  int64_t down_;
-  int64_t across_;
+  Tiling tiling_;
   int64_t tiles_;
+  int64_t stack_;   // samples in each
+  int64_t shifts_;  // the taps in time, if there are stacks
+  int64_t frames_;  // that a stack sees
+  int64_t frame_channels_;
   int64_t block_;
+  int64_t frame_blocks_;
   int64_t blocks_;
   int64_t row_stride_;
   int64_t weight_plane_;
