@@ -78,7 +78,8 @@ def shell(script, where, statuses=(0,)):
 
 
 def without_figures(line):
-    return re.sub(r"\b[0-9a-f]{8,16}\b|\d+(\.\d+)?( m?s\b)?", "N", " ".join(line.split()))
+    figure = r"\b[0-9a-f]{8,16}\b|just now|\d+(\.\d+)?( m?s\b| min ago)?"
+    return re.sub(figure, "N", " ".join(line.split()))
 
 
 def run_console(example):
