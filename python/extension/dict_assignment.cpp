@@ -7,30 +7,71 @@ namespace {
 
 // Guarded by the GIL.
 PyObject* reported_dict_class = nullptr;  // owned
-setter plain_dict_setter = nullptr;
+setter written_class_setter = nullptr;
+setter built_in_class_setter = PyObject_GenericSetDict;
 
-int report_and_set_dict(PyObject* owner, PyObject* dict, void* closure) {
+template <const setter& plain_setter>
+int report_and_set(PyObject* owner, PyObject* dict, void* closure) {
   if (dict != nullptr && as_object(Py_TYPE(dict)) == reported_dict_class) {
     PyObject* const result = PyObject_CallMethod(dict, "before_given_to", "(O)", owner);
     if (result == nullptr) return -1;
     Py_DECREF(result);
   }
-  return plain_dict_setter(owner, dict, closure);
+  return plain_setter(owner, dict, closure);
 }
 
-}  // namespace
+PyGetSetDef built_in_class_definition{"__dict__", PyObject_GenericGetDict,
+                                      report_and_set<built_in_class_setter>, nullptr, nullptr};
 
 // All classes that are written in Python share two definitions of `__dict__`: one if they also
 // bring weak references, and one if not.
-void report_assignments_of(const py::type& dict_class) {
-  reported_dict_class = dict_class.inc_ref().ptr();
+void watch_written_classes() {
   for (const char* slots : {"__dict__ __weakref__", "__dict__"}) {
     const py::dict body(py::arg("__slots__") = py::str(slots).attr("split")());
     const py::object sample = py::handle(as_object(&PyType_Type))("Sample", py::tuple(), body);
     const py::object descriptor = sample.attr("__dict__")["__dict__"];
     setter& set = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset->set;
-    if (set != report_and_set_dict) plain_dict_setter = std::exchange(set, report_and_set_dict);
+    const setter reporting = report_and_set<written_class_setter>;
+    if (set != reporting) written_class_setter = std::exchange(set, reporting);
   }
+}
+
+// A class such as OrderedDict has a definition of its own, which may be read-only.
+void watch_built_in_classes(py::handle base) {
+  for (const py::handle type : py::handle(as_object(&PyType_Type)).attr("__subclasses__")(base)) {
+    if (!PyType_HasFeature(reinterpret_cast<PyTypeObject*>(type.ptr()), Py_TPFLAGS_IMMUTABLETYPE)) {
+      continue;
+    }
+    const py::object descriptor = type.attr("__dict__").attr("get")("__dict__");
+    if (Py_IS_TYPE(descriptor.ptr(), &PyGetSetDescr_Type)) {
+      PyGetSetDef*& definition = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset;
+      if (definition->get == PyObject_GenericGetDict && definition->set == built_in_class_setter) {
+        definition = &built_in_class_definition;
+      }
+    }
+    watch_built_in_classes(type);
+  }
+}
+
+}  // namespace
+
+void report_assignments_of(const py::type& dict_class) {
+  reported_dict_class = dict_class.inc_ref().ptr();
+  watch_written_classes();
+  watch_built_in_classes(as_object(&PyBaseObject_Type));
+}
+
+void set_class_of(const py::dict& attributes, const py::type& dict_class) {
+  // A dict that shares its keys with other instances' is copied past its class's methods.
+  // `popitem` gives it keys of its own.
+  attributes["<last>"] = py::none();
+  attributes.attr("popitem")();
+
+  PyTypeObject* const old_class = Py_TYPE(attributes.ptr());
+  auto* const new_class = reinterpret_cast<PyTypeObject*>(dict_class.ptr());
+  if (new_class != &PyDict_Type) Py_INCREF(new_class);
+  Py_SET_TYPE(attributes.ptr(), new_class);
+  if (old_class != &PyDict_Type) Py_DECREF(old_class);
 }
 
 }  // namespace polytrace::python

@@ -48,6 +48,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("is_disabled", &runtime::is_disabled);
   module.def("report_assignments_of", &report_assignments_of);
+  module.def("set_class_of", &set_class_of);
 
   py::class_<Engine>(module, "Engine", py::custom_type_setup(support_collection))
       .def(py::init([](py::object target, std::string name, std::string source,

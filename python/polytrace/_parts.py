@@ -1,6 +1,8 @@
 """Finds the parts of a model or a pipeline, and puts wrappers into them."""
 
 import copy
+import gc
+import sys
 import types
 import warnings
 from collections.abc import Iterator, Mapping
@@ -61,27 +63,35 @@ class Installation:
     A copy is thus a plain model, and a saved one loads without polytrace.
     """
 
-    __slots__ = ("model", "wrappers")
+    __slots__ = ("attributes", "model", "wrappers")
 
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self.model = model
         self.wrappers: list[Wrapper] = []
-        attributes = Attributes(dict.items(vars(model)))
+        if not _has_own_dict(model):
+            warnings.warn(
+                f"{type(model).__name__} is not wrapped, since its `__dict__` is shared with "
+                "another object or is no plain dict. Give it a copy first",
+                stacklevel=3,
+            )
+            return
+        attributes = self.attributes = vars(model)
+        added: dict[str, Any] = {"__getstate__": self}
         for name in ("forward", "encode", "decode") if is_autoencoder(model) else ("forward",):
             # accelerate's hooks stay outside: they move weights, and reinstall this attribute.
             slot = "_old_forward" if name == "forward" and "_hf_hook" in attributes else name
             slot = slot if slot in attributes else name
             target = attributes.get(slot) or _method_of(model, name)
-            attributes[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options, model)
-            self.wrappers.append(attributes[slot])
-        attributes["__getstate__"] = self
+            added[slot] = Wrapper(target, f"{type(model).__name__}.{name}", options, model)
+            self.wrappers.append(added[slot])
         for name, override in [
             ("_replicate_for_data_parallel", self._replicate),
             ("_apply", self._apply),
         ]:
             if name not in attributes or _is_override(attributes[name]):
-                attributes[name] = override
-        object.__setattr__(model, "__dict__", attributes)
+                added[name] = override
+        _C.set_class_of(attributes, Attributes)
+        attributes.update(added)
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Installation | None":
@@ -117,7 +127,13 @@ class Installation:
                 engine.release(all=False)
 
     def remove(self) -> None:
-        object.__setattr__(self.model, "__dict__", self._without_wrappers(vars(self.model)))
+        if self.attributes.get("__getstate__") is not self:
+            return
+        plain = self._without_wrappers(self.attributes)
+        for name in dict.keys(self.attributes) - plain.keys():
+            del self.attributes[name]
+        self.attributes.update(plain)
+        _C.set_class_of(self.attributes, dict)
         for wrapper in self.wrappers:
             wrapper.engine = None  # for whoever still holds it
 
@@ -125,11 +141,7 @@ class Installation:
         """A wrapper cannot tell on which of two objects it was looked up, so both must be plain."""
         if other is self.model or not self.wrappers:
             return
-        shared = vars(self.model)
         self.remove()
-        shared.clear()
-        shared.update(vars(self.model))
-        object.__setattr__(self.model, "__dict__", shared)
         warnings.warn(
             f"{type(self.model).__name__} is no longer wrapped, since another object now shares "
             "its `__dict__`. Give that one a copy instead",
@@ -145,6 +157,15 @@ class Installation:
             elif not (isinstance(value.target, ClassMethod) and value.target.name == name):
                 plain[name] = value.__wrapped__
         return plain
+
+
+def _has_own_dict(model: torch.nn.Module) -> bool:
+    # Searching for its holders is slow, and there is nearly never another.
+    holders = gc.get_referrers(vars(model)) if sys.getrefcount(vars(model)) > 2 else []
+    return type(vars(model)) is dict and not any(
+        holder is not model and getattr(holder, "__dict__", None) is vars(model)
+        for holder in holders
+    )
 
 
 def _method_of(model: torch.nn.Module, name: str) -> Any:

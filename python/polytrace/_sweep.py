@@ -136,6 +136,8 @@ def wrapped_for_now(model: Any) -> Iterator[Any]:
         yield model
     elif isinstance(model, torch.nn.Module):
         installation = Installation(model, Options(cache_dir=b""))
+        if not installation.wrappers:
+            raise ValueError("the model needs a plain `__dict__` that no other object shares")
         try:
             yield model
         finally:

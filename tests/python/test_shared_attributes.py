@@ -1,5 +1,7 @@
 """A module that is given the `__dict__` of a wrapped one runs its own methods."""
 
+import collections
+
 import pytest
 import torch
 
@@ -46,11 +48,62 @@ class ProxyWithoutWeakReferences:
     forward = __call__ = Shifting.forward
 
 
+class ShiftingMapping(collections.OrderedDict, Shifting):
+    pass
+
+
 @pytest.mark.parametrize("assign", [setattr, object.__setattr__])
-@pytest.mark.parametrize("cls", [Shifting, Proxy, ProxyWithoutWeakReferences])
+@pytest.mark.parametrize("cls", [Shifting, Proxy, ProxyWithoutWeakReferences, ShiftingMapping])
 def test_sharing_the_attributes_unwraps_the_model(model, cls, assign):
     clone, x = cls.__new__(cls), picture()
     with pytest.warns(UserWarning, match="Scaling is no longer wrapped"):
         assign(clone, "__dict__", model.__dict__)
     clone.gain = 3
     assert_matches([clone(x), clone.forward(x), model(x)], [x + 3, x + 3, x * 3])
+
+
+@pytest.mark.parametrize(
+    "copied", [dict, dict.copy, lambda held: held | {}, lambda held: {**held}]
+)
+def test_no_way_of_copying_the_attributes_takes_the_wrappers(model, copied):
+    assert copied(vars(model)).keys() == vars(Scaling()).keys()
+
+
+def test_swapped_attributes_go_without_their_wrappers(model):
+    other, x = Shifting(), picture()
+    other.gain = 3
+    with pytest.warns(UserWarning, match="Scaling is no longer wrapped"):
+        model.__dict__, other.__dict__ = other.__dict__, model.__dict__
+    assert_matches([model(x), other(x)], [x * 3, x + 2])
+
+
+def test_attributes_that_are_held_stay_the_models_own():
+    model, x = Scaling(), picture()
+    held = vars(model)
+    polytrace.wrap(model)
+    for gain in (2, 5):
+        held["gain"] = gain
+        replays = polytrace.stats(model).replays
+        assert_matches([model(x) for _ in range(3)], [x * gain] * 3)
+        assert polytrace.stats(model).replays > replays
+    polytrace.unwrap(model)
+    assert vars(model) is held
+    assert type(held) is dict
+    assert held.keys() == vars(Scaling()).keys()
+
+
+@pytest.mark.parametrize("wraps_the_giver", [True, False])
+def test_a_model_that_already_shares_its_attributes_is_left_plain(wraps_the_giver):
+    giver, taker, x = Scaling(), Shifting(), picture()
+    taker.__dict__ = giver.__dict__
+    with pytest.warns(UserWarning, match="is not wrapped, since its `__dict__` is shared"):
+        polytrace.wrap(giver if wraps_the_giver else taker)
+    taker.gain = 9
+    assert_matches([giver(x), taker(x)], [x * 9, x + 9])
+
+
+def test_a_sweep_refuses_a_model_that_shares_its_attributes():
+    model, other = Scaling(), Shifting()
+    other.__dict__ = model.__dict__
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="no other object shares"):
+        polytrace.sweep(model, lambda height, width: torch.randn(height, width))
