@@ -62,9 +62,7 @@ def test_sharing_the_attributes_unwraps_the_model(model, cls, assign):
     assert_matches([clone(x), clone.forward(x), model(x)], [x + 3, x + 3, x * 3])
 
 
-@pytest.mark.parametrize(
-    "copied", [dict, dict.copy, lambda held: held | {}, lambda held: {**held}]
-)
+@pytest.mark.parametrize("copied", [dict, dict.copy, lambda held: held | {}, lambda held: {**held}])
 def test_no_way_of_copying_the_attributes_takes_the_wrappers(model, copied):
     assert copied(vars(model)).keys() == vars(Scaling()).keys()
 
