@@ -113,10 +113,11 @@ bool is_whole(const c10::IValue& factor) {
 
 // PyTorch's kernels for the two layouts find a pixel's source in different ways: one of them takes
 // a short cut where a fractional factor happens to keep or double a side, and is float32
-// throughout.
+// throughout. In PyTorch 2.11 they also antialias differently when the result is one pixel wide.
 bool resamples_by_layout(const Program& program, const Node& node) {
-  if (node.op.operator_name().name.find("upsample_") == std::string::npos) return false;
-  return program[node.arguments[0]].dtype == at::kDouble ||
+  const std::string& name = node.op.operator_name().name;
+  if (name.find("upsample_") == std::string::npos) return false;
+  return name.ends_with("_aa") || program[node.arguments[0]].dtype == at::kDouble ||
          !std::ranges::all_of(node.arguments, is_whole, &Argument::constant);
 }
 

@@ -170,7 +170,7 @@ TEST(Layouts, MakeNoDifferenceToAnOperatorThatMayGetAnother) {
   EXPECT_GT(checked, 2000);
 }
 
-TEST(Layouts, MakeNoDifferenceToResamplingUnlessItsFactorIsAFraction) {
+TEST(Layouts, MakeNoDifferenceToResamplingUnlessItAntialiasesOrItsFactorIsAFraction) {
   at::manual_seed(0);
   for (const c10::OperatorName& name : operators_with_rules()) {
     if (name.name.find("upsample") == name.name.npos || name.overload_name != "vec") continue;
@@ -188,7 +188,7 @@ TEST(Layouts, MakeNoDifferenceToResamplingUnlessItsFactorIsAFraction) {
     for (const int64_t side : {3, 14, 26, 64, 97}) {
       for (const double factor : {1.0, 2.0, 3.0, 7.0, 0.7, 1.01, 2.01}) {
         EXPECT_EQ(call(side, {}, std::vector(axes, factor), at::kFloat),
-                  factor == std::floor(factor));
+                  factor == std::floor(factor) && !name.name.ends_with("_aa"));
       }
       for (int64_t target = 1; target < 200; target += 3) {
         Sizes size(axes, 3);
