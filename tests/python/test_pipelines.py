@@ -224,10 +224,13 @@ def test_weights_offloaded_layer_by_layer_are_still_right():
 
     plain, inputs = models.unet(), models.unet_inputs(9, 12)
     unet = polytrace.wrap(accelerate.cpu_offload(copy.deepcopy(plain), "cpu"))
+    # How the first call counts depends on what this PyTorch does to make a parameter.
+    assert_matches(unet(*inputs), plain(*inputs))
+    first = polytrace.stats(unet)
     for _ in range(4):
         assert_matches(unet(*inputs), plain(*inputs))
     stats = polytrace.stats(unet)
-    assert stats.partial > 0 and stats.fallbacks + stats.partial == 4
+    assert stats.partial > 0 and stats.fallbacks + stats.partial == first.fallbacks + 4
 
 
 def resident_megabytes():
