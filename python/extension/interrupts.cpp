@@ -9,8 +9,16 @@
 #include "policy.h"
 #include "trace/interception.h"
 
+#if PY_VERSION_HEX >= 0x030D0000
+// Still exported, but declared only in an internal header.
+extern "C" PyAPI_FUNC(int) _PyEval_SetProfile(PyThreadState*, Py_tracefunc, PyObject*);
+#endif
+
 namespace polytrace::python {
 namespace {
+
+// At a step that one signal after another may interrupt.
+constexpr int kAttempts = 8;
 
 unsigned long main_thread = 0;
 // Written in C, unlike their namesakes in `signal`, so no handler runs inside `get_handler`.
@@ -90,6 +98,19 @@ void PendingInterrupt::rethrow() const {
   throw py::error_already_set();
 }
 
+void set_profile_hook(Py_tracefunc hook, PyObject* argument, PendingInterrupt& interrupt) noexcept {
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    if (_PyEval_SetProfile(PyThreadState_Get(), hook, argument) == 0) return;
+    try {
+      py::error_already_set error;
+      if (!is_interrupt(error)) return error.discard_as_unraisable("setting polytrace's hook");
+      interrupt.keep(error);
+    } catch (const std::exception&) {
+      return;
+    }
+  }
+}
+
 SignalRelay::SignalRelay(PendingInterrupt& interrupt)
     : shared_(std::make_shared<Shared>(Shared{&interrupt})) {
   if (!on_main_thread()) return;
@@ -118,7 +139,6 @@ SignalRelay::~SignalRelay() {
 
 // Setting a handler first runs those that are due, which may raise or set one themselves.
 void SignalRelay::replace(int number, const py::object& from, const py::object& to) noexcept {
-  constexpr int kAttempts = 8;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     try {
       checked(PyErr_CheckSignals());

@@ -28,6 +28,9 @@ class PendingInterrupt {
   py::object error_;
 };
 
+// Unlike `PyEval_SetProfile`, which gives up and drops an interrupt that strikes in an audit hook.
+void set_profile_hook(Py_tracefunc hook, PyObject* argument, PendingInterrupt& interrupt) noexcept;
+
 // Stands between the signals and their Python handlers while it lives, and keeps what they raise.
 // For the pass without data, where PyTorch and polytrace both take errors for its failure.
 class SignalRelay {

@@ -180,6 +180,7 @@ class PythonCall final : public runtime::Call {
     try {
       const Detours detours(*snapshot_, notes_, Detours::Pass::Watched);
       const Watch watch(*snapshot_, findings_);
+      findings_.interrupt.rethrow();
       run();
     } catch (const py::error_already_set& error) {
       // The handler was taken for a part of the model.
@@ -275,7 +276,7 @@ class PythonCall final : public runtime::Call {
     py::object repeated;
     const Regions::Suspension eager;
     std::optional<Detours> detours(std::in_place, *snapshot_, notes_, Detours::Pass::WithoutData);
-    std::optional<SizeDisguise> disguise(std::in_place, stand_ins, failure);
+    std::optional<SizeDisguise> disguise(std::in_place, stand_ins, failure, findings_.interrupt);
     std::optional<py::error_already_set> raised;
     try {
       repeated = invoke(engine_.target, call);

@@ -172,18 +172,19 @@ struct SizeDisguise::Hooks {
 };
 
 SizeDisguise::SizeDisguise(std::span<const at::Tensor> stand_ins,
-                           std::optional<trace::Refusal>& failure)
+                           std::optional<trace::Refusal>& failure, PendingInterrupt& interrupt)
     : failure_(failure),
+      interrupt_(interrupt),
       is_symbolic_(std::ranges::any_of(stand_ins, &trace::Proxy::has_free_sizes)),
       outer_hook_(PyThreadState_Get()->c_profilefunc),
       outer_hook_argument_(borrow(PyThreadState_Get()->c_profileobj)) {
   Hooks::install();
   current_disguise = this;
-  PyEval_SetProfile(Hooks::on_event, nullptr);
+  set_profile_hook(Hooks::on_event, nullptr, interrupt_);
 }
 
 SizeDisguise::~SizeDisguise() {
-  PyEval_SetProfile(outer_hook_, outer_hook_argument_.ptr());
+  set_profile_hook(outer_hook_, outer_hook_argument_.ptr(), interrupt_);
   current_disguise = nullptr;
   Hooks::remove();
 }

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "interrupts.h"
 #include "objects.h"
 #include "trace/refusal.h"
 
@@ -19,7 +20,8 @@ namespace polytrace::python {
 class SizeDisguise {
  public:
   // Sets `failure` if the model may have told the difference all the same.
-  SizeDisguise(std::span<const at::Tensor> stand_ins, std::optional<trace::Refusal>& failure);
+  SizeDisguise(std::span<const at::Tensor> stand_ins, std::optional<trace::Refusal>& failure,
+               PendingInterrupt& interrupt);
   ~SizeDisguise();
   SizeDisguise(const SizeDisguise&) = delete;
   SizeDisguise& operator=(const SizeDisguise&) = delete;
@@ -37,6 +39,7 @@ class SizeDisguise {
   void fail(const std::string& line, const std::string& cause);
 
   std::optional<trace::Refusal>& failure_;
+  PendingInterrupt& interrupt_;
   bool is_symbolic_;
   py::object latest_;
   Py_tracefunc outer_hook_;

@@ -92,12 +92,12 @@ Watch::Watch(Snapshot& snapshot, Findings& findings)
     if (snapshot.region != nullptr && !taps::add_class(Py_TYPE(snapshot.region)))
       snapshot.add_attribute(nullptr);
   });
-  PyEval_SetProfile(on_event, nullptr);
+  set_profile_hook(on_event, nullptr, findings_.interrupt);
 }
 
 Watch::~Watch() {
   if (PyThreadState_Get()->c_profilefunc == on_event) {
-    PyEval_SetProfile(outer_hook_, outer_hook_argument_.ptr());
+    set_profile_hook(outer_hook_, outer_hook_argument_.ptr(), findings_.interrupt);
   } else if (!findings_.refusal) {
     findings_.refusal = {Reason::ForeignMode, "a profiler started during the call", {}};
   }

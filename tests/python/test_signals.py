@@ -92,6 +92,25 @@ def test_a_signal_during_the_state_check(monkeypatch):
     pair.replays(x, settling=0)
 
 
+@pytest.mark.parametrize("earlier_events", range(4))
+def test_a_signal_in_an_audit_hook(earlier_events):
+    signals = [None] * earlier_events + [signal.SIGUSR1]
+
+    def audit(event, _):
+        if event == "sys.setprofile" and signals and (number := signals.pop(0)):
+            signal.raise_signal(number)
+
+    pair, x = Pair(Net(lambda self, x: x)), picture()
+    sys.addaudithook(audit)
+    try:
+        with handling(signal.SIGUSR1, raising(TimeoutError)), pytest.raises(TimeoutError):
+            pair.wrapped(x)
+    finally:
+        signals.clear()  # an audit hook cannot be removed
+    assert sys.getprofile() is None
+    pair.replays(x)
+
+
 def signal_without_data(self, x):
     if hasattr(x.size(2), "node"):
         self.height = x.size(2)
