@@ -41,7 +41,9 @@ const at::Tensor text = at::randn({2, 7, 24});
 
 
 def libtorch_headers():
-    include = Path(torch.__file__).parent / "include"
+    # In a conda prefix the library is a link, and the headers are beside its target's folder.
+    library = (Path(torch.__file__).parent / "lib/libtorch_cpu.so").resolve()
+    include = library.parent.parent / "include"
     return [include, include / "torch/csrc/api/include"]
 
 
