@@ -360,7 +360,8 @@ def purity_of(function: Callable[..., object]) -> Purity:
     elif owner:
         # Operators and built-in functions call the special methods.
         is_special = name.startswith("__") and name != "__setstate__"
-        pure = owner.__name__ in _PURE_CLASSES or is_special
+        is_in_locals = (owner.__name__, name) == ("FrameLocalsProxy", "keys")  # from Python 3.13
+        pure = owner.__name__ in _PURE_CLASSES or is_special or is_in_locals
         pure = pure and is_library(module) and name not in ("locked", "__subclasses__")
     elif module == "builtins":
         pure = name not in _IMPURE_BUILTINS
