@@ -40,11 +40,9 @@ const at::Tensor text = at::randn({2, 7, 24});
 """
 
 
-def libtorch_headers():
-    # In a conda prefix the library is a link, and the headers are beside its target's folder.
-    library = (Path(torch.__file__).parent / "lib/libtorch_cpu.so").resolve()
-    include = library.parent.parent / "include"
-    return [include, include / "torch/csrc/api/include"]
+def libtorch_root():
+    """In a conda prefix, the package holds only links to the libraries."""
+    return (Path(torch.__file__).parent / "lib/libtorch_cpu.so").resolve().parents[1]
 
 
 def unet():

@@ -20,7 +20,6 @@ import textwrap
 from pathlib import Path
 
 import pytest
-import torch
 
 import docs_setting
 
@@ -129,10 +128,15 @@ def cpp_examples():
     """One program for all pages, since libtorch's headers are most of the compiler's time."""
     if not BUILD:
         pytest.skip("needs the build of ./run test")
-    build, libtorch = Path(BUILD).resolve(), Path(torch.__file__).parent
+    build, libtorch = Path(BUILD).resolve(), docs_setting.libtorch_root()
     source = build / "docs_examples.cpp"
     source.write_text(cpp_program([one for one in RUN if one.language == "cpp"]), encoding="utf-8")
-    headers = [ROOT, ROOT / "include", *docs_setting.libtorch_headers()]
+    headers = [
+        ROOT,
+        ROOT / "include",
+        libtorch / "include",
+        libtorch / "include/torch/csrc/api/include",
+    ]
     libraries = [build / "src", build / "examples", libtorch / "lib"]
     compiled, program = source.with_suffix(".o"), source.with_suffix("")
     launcher = ["ccache"] if shutil.which("ccache") else []
