@@ -227,6 +227,7 @@ def test_weights_offloaded_layer_by_layer_are_still_right():
     # How the first call counts depends on what this PyTorch does to make a parameter.
     assert_matches(unet(*inputs), plain(*inputs))
     first = polytrace.stats(unet)
+    assert first.fallbacks + first.confirmations == 1
     for _ in range(4):
         assert_matches(unet(*inputs), plain(*inputs))
     stats = polytrace.stats(unet)
