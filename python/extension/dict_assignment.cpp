@@ -37,19 +37,15 @@ void watch_written_classes() {
 }
 
 // A class such as OrderedDict has a definition of its own, which may be read-only.
-void watch_built_in_classes(py::handle base) {
-  for (const py::handle type : py::handle(as_object(&PyType_Type)).attr("__subclasses__")(base)) {
-    if (!PyType_HasFeature(reinterpret_cast<PyTypeObject*>(type.ptr()), Py_TPFLAGS_IMMUTABLETYPE)) {
-      continue;
+void watch_built_in_classes() {
+  const py::str name("__dict__");
+  for (const py::handle type : with_subclasses(&PyBaseObject_Type)) {
+    PyObject* const found = _PyType_Lookup(reinterpret_cast<PyTypeObject*>(type.ptr()), name.ptr());
+    if (found == nullptr || !Py_IS_TYPE(found, &PyGetSetDescr_Type)) continue;
+    PyGetSetDef*& definition = reinterpret_cast<PyGetSetDescrObject*>(found)->d_getset;
+    if (definition->get == PyObject_GenericGetDict && definition->set == built_in_class_setter) {
+      definition = &built_in_class_definition;
     }
-    const py::object descriptor = type.attr("__dict__").attr("get")("__dict__");
-    if (Py_IS_TYPE(descriptor.ptr(), &PyGetSetDescr_Type)) {
-      PyGetSetDef*& definition = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset;
-      if (definition->get == PyObject_GenericGetDict && definition->set == built_in_class_setter) {
-        definition = &built_in_class_definition;
-      }
-    }
-    watch_built_in_classes(type);
   }
 }
 
@@ -58,7 +54,7 @@ void watch_built_in_classes(py::handle base) {
 void report_assignments_of(const py::type& dict_class) {
   reported_dict_class = dict_class.inc_ref().ptr();
   watch_written_classes();
-  watch_built_in_classes(as_object(&PyBaseObject_Type));
+  watch_built_in_classes();
 }
 
 void set_class_of(const py::dict& attributes, const py::type& dict_class) {

@@ -101,6 +101,14 @@ PyTypeObject* native_base(PyTypeObject* type) {
   return type;
 }
 
+py::list with_subclasses(PyTypeObject* type) {
+  py::list classes;
+  classes.append(py::handle(as_object(type)));
+  const py::object subclasses_of = py::handle(as_object(&PyType_Type)).attr("__subclasses__");
+  for (size_t i = 0; i < classes.size(); ++i) classes.attr("extend")(subclasses_of(classes[i]));
+  return classes;
+}
+
 py::object instance_dict(PyObject* object) {
   const PyTypeObject* type = Py_TYPE(object);
   if (type->tp_dictoffset == 0 && (type->tp_flags & Py_TPFLAGS_MANAGED_DICT) == 0) return {};

@@ -36,6 +36,8 @@ std::string class_name(PyObject* object);
 
 // The nearest ancestor that is written in C, or the type itself.
 PyTypeObject* native_base(PyTypeObject* type);
+// The type and all that derive from it, each once for every way in which it does.
+py::list with_subclasses(PyTypeObject* type);
 // Null if the object has none.
 py::object instance_dict(PyObject* object);
 // Where the object keeps the values of its `__slots__`, with their names.

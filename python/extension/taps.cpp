@@ -48,18 +48,10 @@ void set_call(PyTypeObject* type, ternaryfunc call) {
   if (PyDescr_TYPE(wrapper) == type) wrapper->d_wrapped = reinterpret_cast<void*>(call);
 }
 
-py::list module_and_its_subclasses() {
-  py::list classes;
-  classes.append(py::handle(as_object(&PyModule_Type)));
-  const py::object subclasses_of = py::handle(as_object(&PyType_Type)).attr("__subclasses__");
-  for (size_t i = 0; i < classes.size(); ++i) classes.attr("extend")(subclasses_of(classes[i]));
-  return classes;
-}
-
 }  // namespace
 
 void install(Listener listener) {
-  const py::list classes = module_and_its_subclasses();
+  const py::list classes = with_subclasses(&PyModule_Type);
   const py::object wrapper = py::handle(as_object(&PyModule_Type)).attr("__getattribute__");
   module_classes.reserve(classes.size());
   listening = listener;

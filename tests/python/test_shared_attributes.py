@@ -52,8 +52,14 @@ class ShiftingMapping(collections.OrderedDict, Shifting):
     pass
 
 
+class ExtensionProxy(torch.ScriptMethod):
+    forward = __call__ = Shifting.forward
+
+
 @pytest.mark.parametrize("assign", [setattr, object.__setattr__])
-@pytest.mark.parametrize("cls", [Shifting, Proxy, ProxyWithoutWeakReferences, ShiftingMapping])
+@pytest.mark.parametrize(
+    "cls", [Shifting, Proxy, ProxyWithoutWeakReferences, ShiftingMapping, ExtensionProxy]
+)
 def test_sharing_the_attributes_unwraps_the_model(model, cls, assign):
     clone, x = cls.__new__(cls), picture()
     with pytest.warns(UserWarning, match="Scaling is no longer wrapped"):
